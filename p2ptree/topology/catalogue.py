@@ -1,0 +1,120 @@
+"""Well-known machines, by name. They are models written from published wiring, not captures."""
+
+from collections.abc import Callable, Mapping
+from difflib import get_close_matches
+from functools import cache
+from types import MappingProxyType
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from p2ptree.errors import InputError
+from p2ptree.topology.assembly import build
+from p2ptree.topology.model import Topology
+from p2ptree.topology.pcie_tree import label_in_tree, named_tree
+from p2ptree.topology.wording import printable
+
+Nvlinks = Callable[[int, int], int]  # the width of a pair's bundle
+
+
+class _Machine(NamedTuple):
+    description: str
+    gpu: str
+    cpu: str
+    # The number of GPUs in the machine, then under each CPU, then under each level of switches.
+    sizes: tuple[int, ...]
+    p2p_level: str | None  # None: the machine is known to have no peer access
+    nvlinks: Nvlinks = lambda a, b: 0
+    nvswitch: bool = False
+    one_cpu_label: str = "PHB"
+    gpus_per_board: int = 1
+
+
+def _cube_mesh(doubled: tuple[tuple[int, int], ...] = ()) -> Nvlinks:
+    """Two fully linked fours, each GPU also linked to its counterpart in the other."""
+    return lambda a, b: (a // 4 == b // 4 or b - a == 4) + ((a, b) in doubled)
+
+
+def _all_linked(width: int) -> Nvlinks:
+    return lambda a, b: width
+
+
+def _bridged(width: int) -> Nvlinks:
+    return lambda a, b: width if a // 2 == b // 2 else 0
+
+
+_V100_DOUBLED = ((0, 3), (0, 4), (1, 2), (1, 5), (2, 3), (4, 7), (5, 6), (6, 7))
+
+# fmt: off
+_MACHINES = {
+    "dgx1-v100": _Machine("DGX-1: 8 V100s in an NVLink cube mesh",
+        "Tesla V100-SXM2", "intel-broadwell", (8, 4, 2), "PHB", _cube_mesh(_V100_DOUBLED)),
+    "dgx1-p100": _Machine("DGX-1: 8 P100s in an NVLink cube mesh",
+        "Tesla P100-SXM2", "intel-broadwell", (8, 4, 2), "PHB", _cube_mesh()),
+    "dgx2": _Machine("DGX-2: 16 V100s on an NVSwitch",
+        "Tesla V100-SXM3", "intel-skylake", (16, 8, 4, 2), "SYS", _all_linked(6), nvswitch=True),
+    "dgx-a100": _Machine("DGX A100: 8 A100s on an NVSwitch",
+        "A100-SXM4", "amd", (8, 2, 2, 1), "SYS", _all_linked(12), nvswitch=True),
+    "dgx-h100": _Machine("DGX H100: 8 H100s on an NVSwitch",
+        "H100-SXM5", "intel-sapphire-rapids", (8, 4, 1), "SYS", _all_linked(18), nvswitch=True),
+    "nvl72": _Machine("GB200 NVL72: a rack of 72 GPUs on NVSwitches, taken as one machine",
+        "GB200", "arm", (72, 2), "SYS", _all_linked(18), nvswitch=True),
+    "a100x4-nv4": _Machine("HGX A100: 4 A100s in a full NVLink mesh",
+        "A100-SXM4", "amd", (4, 1), "SYS", _all_linked(4)),
+    "a100-pcie-x8-nv12-pairs": _Machine("8 PCIe A100s bridged in pairs, on two AMD sockets",
+        "A100-PCIe", "amd", (8, 4), "SYS", _bridged(12), one_cpu_label="NODE"),
+    "a100-pcie-x8-nv12-pairs-intel-switch": _Machine("8 PCIe A100s bridged in pairs, four to a switch",
+        "A100-PCIe", "intel-skylake", (8, 4, 4), "SYS", _bridged(12)),
+    "pcie4-x8-two-switches": _Machine("8 A40s, four to a PCIe switch, with full P2P",
+        "A40", "intel-skylake", (8, 4, 4), "SYS"),
+    "pcie-x16": _Machine("16 L40S cards, four to a PCIe switch, with full P2P",
+        "L40S", "amd", (16, 8, 4), "SYS"),
+    "rtx3090x3-one-bridge": _Machine("3 RTX 3090s; only the bridged pair has P2P",
+        "GeForce RTX 3090", "amd", (3, 3), "NVL", _bridged(4)),
+    "rtx3090x4-nv4-pairs": _Machine("4 RTX 3090s; only the two bridged pairs have P2P",
+        "GeForce RTX 3090", "amd", (4, 4), "NVL", _bridged(4)),
+    "rtx4090x2": _Machine("2 RTX 4090s without P2P", "GeForce RTX 4090", "amd", (2, 2), "NVL"),
+    "rtx4090x3": _Machine("3 RTX 4090s without P2P", "GeForce RTX 4090", "amd", (3, 3), "NVL"),
+    "rtx4090x4": _Machine("4 RTX 4090s without P2P", "GeForce RTX 4090", "amd", (4, 4), "NVL"),
+    "k80x4": _Machine("2 Tesla K80 boards of two GPUs each, on two sockets",
+        "Tesla K80", "intel-broadwell", (4, 2, 2), "PIX", gpus_per_board=2),
+    "caffe-4gpu": _Machine("The box of Caffe's pull request 3586: two PIX pairs on two sockets, and no P2P",
+        "", "intel-broadwell", (4, 2, 2), None),
+}
+# fmt: on
+
+MACHINES: Mapping[str, str] = MappingProxyType({name: entry.description for name, entry in _MACHINES.items()})
+
+
+@cache
+def machine(name: str) -> Topology:
+    """The catalogue's machine of that name."""
+    if name not in _MACHINES:
+        raise InputError(f"no machine is called '{printable(str(name))}'. {suggestion(str(name))}")
+    entry = _MACHINES[name]
+    devices = range(entry.sizes[0])
+    above = named_tree({index: [index // size for size in entry.sizes[1:]] for index in devices})
+
+    def label(a: int, b: int) -> str:
+        if width := entry.nvlinks(min(a, b), max(a, b)):
+            return f"NV{width}"
+        return label_in_tree(above[a], above[b]).replace("PHB", entry.one_cpu_label)
+
+    topology = build(
+        [[label(a, b) for b in devices] for a in devices],
+        gpu=entry.gpu,
+        p2p_level=entry.p2p_level,
+        p2p=None if entry.p2p_level else [],
+        above=list(above.values()),
+        nvswitch=entry.nvswitch,
+        name=name,
+    )
+    gpus = topology.gpus
+    if entry.gpus_per_board > 1:
+        gpus = tuple(replace(gpu, board=gpu.index // entry.gpus_per_board) for gpu in gpus)
+    return replace(topology, gpus=gpus, cpu=entry.cpu)
+
+
+def suggestion(name: str) -> str:
+    close = get_close_matches(name.lower()[:100], MACHINES, n=1)
+    return f"Did you mean {close[0]}?" if close else "`p2ptree machines` lists the catalogue."

@@ -1,0 +1,90 @@
+"""What a matrix of NV# labels implies: a switch or a mesh, and the GPUs' generation."""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from p2ptree.topology.cards import UNKNOWN, architecture_of, architecture_with, card_named
+from p2ptree.topology.labels import nvlink_count
+from p2ptree.topology.parts import Gpu
+from p2ptree.topology.pcie_tree import Labels
+from p2ptree.topology.wording import listed
+
+_MOST_NVLINKS = 18  # on any GPU up to Blackwell
+_WIDEST_MESH_BUNDLE = 6  # four H100s
+_SWITCH_PORT_WIDTHS = (6, 8, 12, 18)
+
+
+def _bundles(gpus: Sequence[Gpu], labels: Labels) -> dict[int, list[int]]:
+    """The widths of each GPU's NV# labels."""
+    bundles: dict[int, list[int]] = {gpu.index: [] for gpu in gpus}
+    for (a, b), label in labels.items():
+        if width := nvlink_count(label):
+            bundles[a].append(width)
+            bundles[b].append(width)
+    return bundles
+
+
+def _most_nvlinks(gpu: Gpu) -> int | None:
+    card = card_named(gpu.name) if gpu.name else None
+    return gpu.nvlinks_total or (card.nvlinks if card else None) or None
+
+
+def has_nvswitch(gpus: Sequence[Gpu], labels: Labels) -> tuple[bool, list[str]]:
+    """Whether the NVLinks end at a switch, with a note if the labels could mean either.
+
+    In a mesh a link reaches one peer, so a row cannot add up to more links than the GPU has.
+    On a switch every cell repeats the whole count.
+    """
+    bundles = _bundles(gpus, labels)
+    linked = [gpu for gpu in gpus if bundles[gpu.index]]
+    if not linked or any(len(bundles[gpu.index]) < len(linked) - 1 for gpu in linked):
+        return False, []
+    gpu = max(linked, key=lambda gpu: sum(bundles[gpu.index]))
+    total, widest, most = sum(bundles[gpu.index]), max(bundles[gpu.index]), _most_nvlinks(gpu)
+    if len(linked) == 2:
+        name = (gpu.name or "").upper()
+        if widest not in _SWITCH_PORT_WIDTHS or "PCIE" in name or "NVL" in name or (most and widest < most):
+            return False, []
+        return False, [
+            f"NV{widest} between two GPUs is a bridge or part of an NVSwitch board. The speed is the same."
+        ]
+    if most and widest <= most:
+        return total > most, []
+    if total > _MOST_NVLINKS or widest > _WIDEST_MESH_BUNDLE:
+        return True, []
+    if set(bundles[gpu.index]) == {_WIDEST_MESH_BUNDLE}:
+        return False, [
+            "NV6 between all GPUs is a mesh of H100s, as is assumed here, or V100s on an NVSwitch. "
+            "Naming the model (--gpu) would settle it."
+        ]
+    return False, []
+
+
+def with_architectures(gpus: Sequence[Gpu], labels: Labels, nvswitch: bool) -> tuple[list[Gpu], list[str]]:
+    """The GPUs with their architecture: by compute capability, else by name, else by their links."""
+    rows = [row for row in _bundles(gpus, labels).values() if row]
+    guess = architecture_with(
+        max(map(max if nvswitch else sum, rows), default=0), max(map(max, rows), default=0)
+    )
+    identified, guessed = [], []
+    for gpu in gpus:
+        card = card_named(gpu.name) if gpu.name else None
+        capability = gpu.compute_capability or (card.compute_capability if card else None)
+        architecture = architecture_of(capability) if capability else gpu.architecture
+        if architecture == UNKNOWN:
+            architecture = guess
+            guessed.append(gpu)
+        identified.append(replace(gpu, architecture=architecture, compute_capability=capability))
+    if not guessed:
+        return identified, []
+    names = sorted({gpu.name for gpu in guessed if gpu.name})
+    problem = f"The GPU model {listed(names)} is not in the table" if names else "The GPU model is not given"
+    basis = (
+        "PCIe 3.0 x16"
+        if guess == UNKNOWN
+        else f"{guess.title().replace('Ga102', 'RTX 3090')} GPUs, going by the NVLinks"
+    )
+    return identified, [
+        f"{problem}, so speeds are those of {basis}. Name the model with --gpu, as in --gpu A100."
+    ]

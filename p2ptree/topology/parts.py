@@ -1,0 +1,95 @@
+"""The values that a Topology is made of."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from p2ptree.topology.cards import UNKNOWN
+from p2ptree.topology.labels import LEVELS, distance, nvlink_count
+from p2ptree.topology.limits import MAX_DEPTH, MAX_GPU_INDEX, MAX_NVLINKS
+
+Evidence = Literal["assumed", "reported", "verified"]
+Numbering = Literal["cuda", "nvidia-smi", "file"]
+
+Index = Annotated[int, Meta(ge=0, le=MAX_GPU_INDEX)]
+BytesPerSecond = Annotated[float, Meta(ge=1, le=1e15)]
+Generation = Annotated[int, Meta(ge=1, le=9)]
+Width = Annotated[int, Meta(ge=1, le=32)]
+LinkCount = Annotated[int, Meta(ge=0, le=MAX_NVLINKS)]
+
+
+class Speeds(Struct, frozen=True, omit_defaults=True):
+    """Speeds in one direction that override the table. The NVLink figure is for one link."""
+
+    nvlink_bytes_per_s: BytesPerSecond | None = None
+    pcie_bytes_per_s: BytesPerSecond | None = None
+    socket_bytes_per_s: BytesPerSecond | None = None
+
+
+class Gpu(Struct, frozen=True, omit_defaults=True):
+    """One GPU. What the inputs do not say is None."""
+
+    index: Index
+    # Its CPU, then the PCIe switches, outermost first: ("cpu0", "cpu0.sw1").
+    above: Annotated[tuple[str, ...], Meta(max_length=MAX_DEPTH)] = ()
+    name: str | None = None
+    architecture: str = UNKNOWN  # chooses the row of the speed table; may be a guess, which the notes say
+    compute_capability: tuple[int, int] | None = None
+    uuid: str | None = None
+    bus_id: str | None = None  # as in sysfs: 0000:3b:00.0
+    smi_index: Index | None = None
+    board: int | None = None  # equal for the GPUs of one multi-GPU card
+    cpu_affinity: str | None = None
+    numa_node: int | None = None
+    # The most that card and slot allow together. Never the present state, which drops when idle.
+    pcie_generation: Generation | None = None
+    pcie_width: Width | None = None
+    card_pcie_generation: Generation | None = None
+    card_pcie_width: Width | None = None
+    measured_pcie_bytes_per_s: BytesPerSecond | None = None
+    nvlinks_up: LinkCount | None = None
+    nvlinks_down: LinkCount | None = None
+    nvlink_signal_bytes_per_s: BytesPerSecond | None = None  # of its slowest link, as the driver gives it
+
+    @property
+    def nvlinks_total(self) -> int | None:
+        return None if self.nvlinks_up is None else self.nvlinks_up + (self.nvlinks_down or 0)
+
+
+class Pair(Struct, frozen=True, omit_defaults=True):
+    """Two GPUs, a < b. `p2p` says that peer access works in both directions."""
+
+    a: Index
+    b: Index
+    link: str
+    p2p: bool
+    evidence: Evidence
+    reason: str | None = None  # why there is no access, in plain words
+    one_way: tuple[Index, Index] | None = None  # (source, target), where only that direction works
+    refusal: str | None = None  # the driver's code, as `nvidia-smi topo -p2p` prints it: CNS, GNS, ...
+    corrupt: bool = False  # access was advertised, and a data test failed
+    excluded: bool = False  # a P2P level forbids access that the pair would otherwise have
+    measured_peer_bytes_per_s: BytesPerSecond | None = None
+    measured_host_bytes_per_s: BytesPerSecond | None = None
+
+    @property
+    def nvlinks(self) -> int:
+        return nvlink_count(self.link)
+
+    def limited_to(self, level: int) -> "Pair":
+        if not self.p2p or distance(self.link) <= level:
+            return self
+        return replace(self, p2p=False, excluded=True, reason=f"P2P level {LEVELS[level]} rules it out")
+
+    def assuming(self, level: int) -> "Pair":
+        """The pair with access if it is within the level and no evidence is against it, else without."""
+        if distance(self.link) <= level and (self.excluded or self.evidence == "assumed"):
+            return replace(self, p2p=True, excluded=False, reason=None, one_way=None)
+        return self.limited_to(level)
+
+
+def assumed_pair(a: int, b: int, link: str, level: int) -> Pair:
+    if distance(link) <= level:
+        return Pair(a, b, link, True, "assumed")
+    return Pair(a, b, link, False, "assumed", f"{link} is beyond P2P level {LEVELS[level]}")

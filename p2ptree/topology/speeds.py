@@ -1,0 +1,34 @@
+"""The table of link speeds, in bytes a second and one direction.
+
+Unless a line says otherwise, a figure is the one that NCCL 2.30.7 plans with (src/graph/topo.h):
+what a kernel reaches, about 80% of the signalling rate.
+"""
+
+# One NVLink, by the GPU's architecture. GA102 is the RTX 3090, the RTX A6000 and the A40.
+NVLINK_BYTES_PER_S = {
+    "pascal": 18e9,
+    "volta": 20e9,
+    "turing": 20e9,
+    "ampere": 20e9,
+    "ga102": 12e9,
+    "hopper": 20.6e9,
+    "blackwell": 40.1e9,
+}
+UNKNOWN_NVLINK_BYTES_PER_S = 20e9
+
+# Sixteen PCIe lanes, by generation. A narrower link has its share.
+PCIE_X16_BYTES_PER_S = {1: 3e9, 2: 6e9, 3: 12e9, 4: 24e9, 5: 48e9, 6: 96e9}
+
+# Between two NUMA nodes, by the kind of CPU.
+SOCKET_BYTES_PER_S = {
+    "intel-broadwell": 6e9,
+    "intel-skylake": 10e9,
+    "intel-sapphire-rapids": 22e9,
+    "intel-emerald-rapids": 40e9,
+    "amd": 16e9,
+    "power": 32e9,
+    "arm": 6e9,
+}
+
+# Assumed where the CPU is unknown: the figure of a CPU as old as the GPUs' PCIe generation.
+SOCKET_BYTES_PER_S_BY_PCIE_GENERATION = {1: 6e9, 2: 6e9, 3: 6e9, 4: 16e9, 5: 22e9, 6: 40e9}
