@@ -1,5 +1,22 @@
 """From a topology to a checked forest of reduction trees."""
 
+from p2ptree.planning.advice import advise
+from p2ptree.planning.checker import check_plan
 from p2ptree.planning.model import Edge, Plan, Rung, Tree
+from p2ptree.planning.picking import Choice, pick
+from p2ptree.planning.planner import ladder, plan
+from p2ptree.planning.saved import load_plan
 
-__all__ = ["Edge", "Plan", "Rung", "Tree"]
+__all__ = [
+    "Choice",
+    "Edge",
+    "Plan",
+    "Rung",
+    "Tree",
+    "advise",
+    "check_plan",
+    "ladder",
+    "load_plan",
+    "pick",
+    "plan",
+]

@@ -1,0 +1,132 @@
+"""What a change would bring, in plain sentences. Every figure comes from planning the changed machine."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from itertools import combinations
+
+import numpy as np
+
+from p2ptree.planning.links import components
+from p2ptree.planning.picking import pick
+from p2ptree.planning.planner import chosen_devices, plan
+from p2ptree.topology import Pair, Topology
+from p2ptree.topology.wording import listed
+
+# Smaller gains are within the model's error.
+_WORTH_SAYING = 1.03
+# A smaller set must be this much faster than its size alone explains.
+_WORTH_LEAVING_OUT = 1.1
+# Advice is part of every report, so its searches are kept short.
+_MAX_SETS_SEARCHED = 500
+_MAX_PAIRS_TRIED = 6
+
+
+def advise(
+    topology: Topology, devices: Iterable[int] | None = None, algorithm: str = "auto", hybrid: bool = False
+) -> list[str]:
+    """Changes that would speed up a large allreduce, with their modelled gains."""
+    advisor = _Advisor(topology, chosen_devices(topology, devices), algorithm, hybrid)
+    if len(advisor.devices) == 1:
+        return []
+    topics = (advisor.fewer_gpus, advisor.other_gpus, advisor.peer_access, advisor.other_options)
+    return [sentence for topic in topics for sentence in topic()]
+
+
+class _Advisor:
+    def __init__(self, topology: Topology, devices: tuple[int, ...], algorithm: str, hybrid: bool) -> None:
+        self.topology, self.devices, self.algorithm, self.hybrid = topology, devices, algorithm, hybrid
+        self.plan = plan(topology, devices, algorithm, hybrid=hybrid)
+        self.pairs = [topology.pair(a, b) for a, b in combinations(sorted(devices), 2)]
+
+    def _gain(self, topology: Topology, devices: Iterable[int]) -> float:
+        changed = plan(topology, devices, self.algorithm, hybrid=self.hybrid)
+        return changed.algbw_bytes_per_s / self.plan.algbw_bytes_per_s
+
+    def _largest_island(self, joins: Callable[[Pair], bool]) -> list[int]:
+        position = {device: i for i, device in enumerate(self.devices)}
+        joined = np.zeros((len(position), len(position)), dtype=bool)
+        for pair in filter(joins, self.pairs):
+            joined[position[pair.a], position[pair.b]] = True
+        labels = components(joined | joined.T)
+        return sorted(np.array(self.devices)[labels == np.bincount(labels).argmax()].tolist())
+
+    def _parts(self) -> Iterator[tuple[list[int], str]]:
+        """Sets that might do better alone, each with what holds the whole back."""
+        topology, devices = self.topology, self.devices
+        island = self._largest_island(lambda pair: bool(pair.nvlinks) and pair.p2p)
+        linked = {end for pair in topology.pairs if pair.nvlinks for end in (pair.a, pair.b)}
+        rest = set(devices) - set(island)
+        yield island, f"{_have(rest)} no NVLink" + (f" to {listed(island)}" if rest & linked else "")
+        island = self._largest_island(
+            lambda pair: topology.gpu(pair.a).above[0] == topology.gpu(pair.b).above[0]
+        )
+        yield island, "The other GPUs are across a link between CPUs"
+        island = self._largest_island(lambda pair: pair.p2p)
+        yield island, f"{_have(set(devices) - set(island))} no peer access to {listed(island)}"
+        speed = {device: topology.pcie_bytes_per_s(device) for device in devices}
+        slowest, fastest = min(speed.values()), max(speed.values())
+        slow = {device for device in devices if speed[device] == slowest}
+        yield (
+            sorted(set(devices) - slow),
+            f"{_have(slow)} only {slowest / 1e9:.3g} GB/s of PCIe, against {fastest / 1e9:.3g}",
+        )
+
+    def fewer_gpus(self) -> Iterator[str]:
+        count = len(self.devices)
+        seen = []
+        for part, cause in self._parts():
+            if not 2 <= len(part) < count or part in seen:
+                continue
+            seen.append(part)
+            gain = self._gain(self.topology, part)
+            # Each of n GPUs moves 2(n-1)/n of the array, so a smaller set is a little faster on any wiring.
+            if gain >= _WORTH_LEAVING_OUT * (1 - 1 / count) / (1 - 1 / len(part)):
+                yield f"{cause}: {listed(part)} alone reduce {gain:.1f} times as fast."
+
+    def other_gpus(self) -> Iterator[str]:
+        if 1 < math.comb(len(self.topology.devices), len(self.devices)) <= _MAX_SETS_SEARCHED:
+            best = pick(self.topology, len(self.devices), top=1)[0].devices
+            if (gain := self._gain(self.topology, best)) >= _WORTH_SAYING:
+                yield f"On GPUs {listed(best)}, the best {len(best)} of this machine: {_percent(gain)}."
+
+    def peer_access(self) -> Iterator[str]:
+        # Between other pairs, peer stores would cross the very wires that the host route crosses.
+        lacking = [
+            (pair.a, pair.b)
+            for pair in self.pairs
+            if not pair.p2p and (pair.nvlinks or self._share_a_switch(pair))
+        ]
+
+        def gain_from(pairs: list[tuple[int, int]]) -> float:
+            return self._gain(self.topology.with_peer_access(pairs, True, "assumed"), self.devices)
+
+        if not lacking or (gain := gain_from(lacking)) < _WORTH_SAYING:
+            return
+        if len(lacking) > _MAX_PAIRS_TRIED:
+            names = f"the {len(lacking)} pairs that have an NVLink or share a PCIe switch but lack it"
+        else:
+            enough = next(([pair] for pair in lacking if gain_from([pair]) >= 0.999 * gain), lacking)
+            names = ", and between ".join(f"{a} and {b}" for a, b in enough)
+        yield f"With peer access between {names}: {_percent(gain)}."
+
+    def _share_a_switch(self, pair: Pair) -> bool:
+        return not set(self.topology.gpu(pair.a).above[1:]).isdisjoint(self.topology.gpu(pair.b).above)
+
+    def other_options(self) -> Iterator[str]:
+        forest = self.plan
+        if self.algorithm == "pairing":
+            forest = plan(self.topology, self.devices, "forest", hybrid=self.hybrid)
+            if (gain := forest.algbw_bytes_per_s / self.plan.algbw_bytes_per_s) >= _WORTH_SAYING:
+                yield f"With a forest in place of one tree (--algorithm forest): {_percent(gain)}."
+        elif not self.hybrid and {edge.via for tree in forest.trees for edge in tree.edges} == {"nvlink"}:
+            hybrid = plan(self.topology, self.devices, "forest", hybrid=True)
+            if (gain := hybrid.algbw_bytes_per_s / forest.algbw_bytes_per_s) >= _WORTH_SAYING:
+                yield f"With PCIe beside NVLink (--hybrid): {_percent(gain)}, if nothing else needs PCIe."
+
+
+def _have(devices: set[int]) -> str:
+    return f"GPU {min(devices)} has" if len(devices) == 1 else f"GPUs {listed(sorted(devices))} have"
+
+
+def _percent(gain: float) -> str:
+    return f"{gain - 1:+.0%}"

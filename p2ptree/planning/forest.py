@@ -1,0 +1,133 @@
+"""The forest with the most bandwidth, and the wire prices that prove it.
+
+Choose a rate for each tree so that their sum is greatest and no wire is overloaded. That is a linear program
+with a column for each spanning tree. It is solved by column generation: the tree that helps most is the
+minimum spanning tree under the wires' dual prices. Any prices also give a bound, since the trees together
+cannot spend more than the wires are worth: rate <= sum(capacity x price) / the cheapest tree's price.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from p2ptree.planning.links import VIAS, Floats
+from p2ptree.planning.model import Edge, Price, Tree
+from p2ptree.planning.network import Network, Span, whole_prices
+from p2ptree.planning.packing import TOLERANCE, Packing
+
+# Budgets count work, not seconds, so that every run gives the same plan. A tree costs devices^3 to find.
+_WORK_BUDGET = 150_000_000
+_MAX_STEPS = 200
+_MAX_SEED_ROOTS = 16
+_ROOTS_A_STEP = 4
+_FAN_OUT_COST = 1.0
+# Dual prices swing between extremes. Mixing in the best so far reaches the optimum in fewer steps.
+_SMOOTHING = 0.5
+
+
+class Forest(NamedTuple):
+    """`shallow` trades bandwidth for latency; it is empty where `trees` are as shallow as any."""
+
+    trees: tuple[Tree, ...]
+    shallow: tuple[Tree, ...]
+    bound_bytes_per_s: float
+    prices: tuple[Price, ...]
+
+
+class _Proof:
+    """The lowest bound seen so far, and its prices."""
+
+    def __init__(self, network: Network) -> None:
+        self._network = network
+        self.bound_bytes_per_s = np.inf
+        self.prices: Floats = np.zeros_like(network.capacity)
+
+    def try_prices(self, prices: Floats, roots: Sequence[int], fan_out_cost: float = 0.0) -> list[Span]:
+        """Keeps the prices if they prove more. Returns the cheapest trees under them."""
+        prices = whole_prices(prices)
+        spans = self._network.cheapest(prices, roots, fan_out_cost)
+        worth, cheapest = self._network.capacity @ prices, self._network.load(spans[0]) @ prices
+        if cheapest > 0 and worth / cheapest < self.bound_bytes_per_s * (1 - TOLERANCE / 10):
+            self.bound_bytes_per_s, self.prices = float(worth / cheapest), prices
+        return spans
+
+    def is_met_by(self, bytes_per_s: float) -> bool:
+        return bytes_per_s >= self.bound_bytes_per_s * (1 - TOLERANCE)
+
+    def conclude(self, trees: tuple[Tree, ...], shallow: tuple[Tree, ...] = ()) -> Forest:
+        relative = (self.prices / self.prices.max()).tolist()
+        priced = sorted(zip(self._network.wires, relative, strict=True))
+        prices = tuple(Price((wire.source, wire.target), price) for wire, price in priced if price)
+        return Forest(trees, shallow, self.bound_bytes_per_s, prices)
+
+
+def best_forest(network: Network, devices: Sequence[int], pairing: Tree) -> Forest:
+    """The best forest found within the budget, which is never worse than the `pairing` on that network."""
+    count = network.count
+    proof = _Proof(network)
+
+    def stars() -> Forest:
+        return proof.conclude(tuple(_tree(network.star(i), 1 / count, devices) for i in range(count)))
+
+    # Equal stars are the shallowest forest and share out the summing evenly, so they win any tie.
+    stars_bytes_per_s = 0.0
+    if (star_load := network.star_load()) is not None:
+        busy = star_load / network.capacity
+        stars_bytes_per_s = 1 / busy.max()
+        proof.try_prices((busy >= busy.max() * (1 - TOLERANCE)) / network.capacity, [0])
+        if proof.is_met_by(stars_bytes_per_s):
+            return stars()
+
+    packing = Packing(network)
+    affordable = max(1, _WORK_BUDGET // count**3)
+    seed_count = min(count, _MAX_SEED_ROOTS, max(1, affordable // 8))
+    seed_roots = [i * count // seed_count for i in range(seed_count)]
+    packing.add(network.cheapest(np.zeros_like(network.capacity), seed_roots))
+    packing.solve()
+    shallow = packing.shares()
+    packing.add([_span(pairing, devices), *proof.try_prices(1 / network.capacity, seed_roots, _FAN_OUT_COST)])
+    _generate(packing, proof, count, steps=min(_MAX_STEPS, max(2, affordable // _ROOTS_A_STEP)))
+    if stars_bytes_per_s >= packing.bytes_per_s * (1 - TOLERANCE):
+        return stars()
+    packing.add(network.cheapest(proof.prices, seed_roots))
+    packing.simplify(max_trees=2 * count)
+    best, shallow_trees = (
+        tuple(sorted((_tree(*part, devices) for part in parts), key=lambda tree: -round(tree.share, 9)))
+        for parts in (packing.shares(), shallow)
+    )
+    return proof.conclude(best, shallow_trees)
+
+
+def _generate(packing: Packing, proof: _Proof, count: int, steps: int) -> None:
+    """Adds trees until the packing meets the bound, no tree helps, or the steps run out."""
+    per_step = min(count, _ROOTS_A_STEP)
+    smoothing = _SMOOTHING
+    for step in range(steps):
+        if not packing.solve() or proof.is_met_by(packing.bytes_per_s):
+            return
+        duals = packing.prices
+        steady = proof.prices * (packing.capacity @ duals) / (packing.capacity @ proof.prices)
+        roots = [(step + i * count // per_step) % count for i in range(per_step)]
+        spans = proof.try_prices(smoothing * steady + (1 - smoothing) * duals, roots, _FAN_OUT_COST)
+        helpful = packing.add(spans)
+        if not helpful and not smoothing:
+            return
+        smoothing = _SMOOTHING if helpful else 0.0
+    packing.solve()
+
+
+def _span(tree: Tree, devices: Sequence[int]) -> Span:
+    position = {device: i for i, device in enumerate(devices)}
+    edges = [(position[edge.parent], position[edge.child], VIAS.index(edge.via)) for edge in tree.edges]
+    # A pairing lists its edges leaves first, and a span root first.
+    return Span(*np.array(edges[::-1]).T)
+
+
+def _tree(span: Span, share: float, devices: Sequence[int]) -> Tree:
+    edges = zip(span.parents.tolist(), span.children.tolist(), span.kinds.tolist(), strict=True)
+    return Tree(
+        devices[span.parents[0]],
+        share,
+        tuple(Edge(devices[parent], devices[child], VIAS[kind]) for parent, child, kind in edges),
+    )

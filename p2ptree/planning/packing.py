@@ -1,0 +1,156 @@
+"""The linear program over a pool of trees: the most bandwidth first, then few and shallow trees."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from p2ptree.planning.links import Bools, Floats
+from p2ptree.planning.network import Network, Span
+
+# Bandwidths this close count as equal.
+TOLERANCE = 1e-7
+# Each tree costs lanes and scratch. One with a smaller share than this is not worth them.
+MIN_SHARE = 0.002
+_REWEIGHTINGS = 3
+
+
+class Packing:
+    """A rate for each tree of the pool, within the wires' capacities.
+
+    The rates are always usable: where the solver fails, the last good ones stay.
+    """
+
+    def __init__(self, network: Network) -> None:
+        import highspy
+
+        self._network = network
+        self.capacity = network.capacity
+        self.prices: Floats = np.zeros_like(self.capacity)
+        self.bytes_per_s = 0.0
+        self._spans: list[Span] = []
+        self._depths: list[int] = []
+        self._loads: list[Floats] = []
+        self._column_of: dict[bytes, int] = {}
+        self._rates: Floats = np.ones(1)
+        # The program counts in units of a typical wire, to keep its numbers near 1.
+        self._unit = float(np.sort(self.capacity)[len(self.capacity) // 2])
+        self._optimal = highspy.HighsModelStatus.kOptimal
+        self._solver = highspy.Highs()
+        for option, value in (("output_flag", False), ("presolve", "off"), ("simplex_strategy", 4)):
+            self._solver.setOptionValue(option, value)
+        wires = len(self.capacity)
+        self._solver.addRows(wires, np.full(wires, -np.inf), self.capacity / self._unit, 0, [], [], [])
+
+    def add(self, spans: Iterable[Span]) -> bool:
+        """Adds trees to the pool. Says whether any is cheap enough to raise the last solution."""
+        helpful = False
+        for span in spans:
+            load = self._network.load(span)
+            span, depth = _centred(span)
+            column = self._column_of.setdefault(load.tobytes(), len(self._spans))
+            if column == len(self._spans):
+                self._spans.append(span)
+                self._depths.append(depth)
+                self._loads.append(load)
+                crossed = np.flatnonzero(load)
+                self._solver.addCol(-1.0, 0.0, np.inf, len(crossed), crossed.astype(np.int32), load[crossed])
+                helpful |= bool(load @ self.prices < 1 - TOLERANCE / 10)
+            elif depth < self._depths[column]:
+                self._spans[column], self._depths[column] = span, depth
+        return helpful
+
+    def _run(self) -> Floats | None:
+        self._solver.run()
+        if self._solver.getModelStatus() != self._optimal:
+            return None
+        rates: Floats = np.array(self._solver.getSolution().col_value)
+        rates[rates < TOLERANCE / 100 * rates.sum()] = 0
+        return rates if rates.any() else None
+
+    def solve(self) -> bool:
+        """Finds the best rates and their prices. Says whether the solver succeeded."""
+        rates = self._run()
+        if rates is None:
+            return False
+        self._rates, self.bytes_per_s = rates, float(rates.sum()) * self._unit
+        self.prices = -np.array(self._solver.getSolution().row_dual)
+        return True
+
+    def _allow(self, allowed: Bools) -> None:
+        columns = np.arange(len(allowed), dtype=np.int32)
+        upper = np.where(allowed, np.inf, 0.0)
+        self._solver.changeColsBounds(len(allowed), columns, np.zeros(len(allowed)), upper)
+
+    def _keeps(self, allowed: Bools, total: float) -> bool:
+        """Switches to the allowed trees, if they alone reach the total."""
+        self._allow(allowed)
+        rates = self._run()
+        if rates is None or rates.sum() < total:
+            return False
+        self._rates = rates
+        return True
+
+    def simplify(self, max_trees: int) -> None:
+        """Moves to shallower, then fewer trees at no loss; then drops slivers and trees past `max_trees`."""
+        if not self.solve():
+            return
+        total = self._rates.sum() * (1 - TOLERANCE / 100)
+        depths = np.array(self._depths)
+        for depth in sorted(set(self._depths)):
+            if self._keeps(depths <= depth, total):
+                break
+        self._concentrate(np.where(depths <= depth, 1 + depths / 100, np.inf), total)
+        while True:
+            used = np.flatnonzero(self._rates)
+            smallest = used[np.argmin(self._rates[used])]
+            if len(used) <= max_trees and self._rates[smallest] >= MIN_SHARE * self._rates.sum():
+                return
+            self._rates[smallest] = 0
+            self._keeps(self._rates > 0, 0.0)
+
+    def _concentrate(self, weights: Floats, total: float) -> None:
+        """Keeps the total while making small rates dear, which drives them to zero (reweighted L1)."""
+        columns = np.arange(len(weights), dtype=np.int32)
+        allowed = np.isfinite(weights)
+        self._solver.addRow(total, np.inf, len(columns), columns, np.ones(len(columns)))
+        # Start from how much each tree could carry alone.
+        rates = (self.capacity / self._unit / np.maximum(self._loads, TOLERANCE)).min(axis=1)
+        for _ in range(_REWEIGHTINGS):
+            costs = np.where(allowed, weights, 0.0) / (rates / total + MIN_SHARE)
+            self._solver.changeColsCost(len(columns), columns, costs)
+            if (rates := self._run()) is None:
+                break
+            if np.count_nonzero(rates) <= np.count_nonzero(self._rates):
+                self._rates = rates
+        self._solver.changeRowBounds(len(self.capacity), -np.inf, np.inf)
+        self._solver.changeColsCost(len(columns), columns, -np.ones(len(columns)))
+
+    def shares(self) -> list[tuple[Span, float]]:
+        """The trees in use, and the share of the array that each takes."""
+        return [
+            (self._spans[i], float(self._rates[i] / self._rates.sum())) for i in np.flatnonzero(self._rates)
+        ]
+
+
+def _centred(span: Span) -> tuple[Span, int]:
+    """The same tree rooted where it is shallowest, and its depth. Edges come root first, in and out."""
+    edges = list(zip(span.parents.tolist(), span.children.tolist(), span.kinds.tolist(), strict=True))
+    height = [0] * (len(edges) + 1)
+    runner_up = [0] * (len(edges) + 1)
+    tallest = [0] * (len(edges) + 1)  # the edge to each device's tallest branch
+    for number in reversed(range(len(edges))):
+        parent, child, _ = edges[number]
+        branch = height[child] + 1
+        runner_up[parent] = max(runner_up[parent], min(branch, height[parent]))
+        if branch > height[parent]:
+            height[parent], tallest[parent] = branch, number
+    # Walk the root down its tallest branch while that makes the tree shallower.
+    root, behind, turned = edges[0][0], 0, []
+    while (further := max(behind, runner_up[root]) + 1) < height[root]:
+        turned.append(tallest[root])
+        root, behind = edges[tallest[root]][1], further
+    if not turned:
+        return span, height[root]
+    path = [(edges[number][1], edges[number][0], edges[number][2]) for number in reversed(turned)]
+    rest = [edge for number, edge in enumerate(edges) if number not in turned]
+    return Span(*np.array(path + rest).T), max(behind, height[root])

@@ -1,0 +1,130 @@
+"""Bandwidth belongs to wires, which transfers share, and not to pairs of GPUs."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import combinations, pairwise, permutations
+from typing import NamedTuple
+
+from p2ptree.planning.model import Plan, Via
+from p2ptree.topology import Topology
+
+NVSWITCH = "nvswitch"
+# One-shot sends a flag beside each word of data.
+ONE_SHOT_OVERHEAD = 2.0
+
+
+class Wire(NamedTuple):
+    """One direction of a link. A node is "gpu3", "nvswitch", or a CPU or PCIe switch of `Gpu.above`."""
+
+    source: str
+    target: str
+
+    def undirected(self) -> "Wire":
+        """The one name that both directions share."""
+        return self if self.source < self.target else Wire(self.target, self.source)
+
+
+class Wires:
+    """A machine's wires, their speeds, and the routes over them."""
+
+    def __init__(self, topology: Topology) -> None:
+        self.topology = topology
+        self.capacity: dict[Wire, float] = {}
+        self._gpu_at = {f"gpu{index}": index for index in topology.devices}
+        # From each GPU's CPU down to the GPU itself.
+        self._path = {gpu.index: (*gpu.above, f"gpu{gpu.index}") for gpu in topology.gpus}
+        self._cpus = sorted({path[0] for path in self._path.values()})
+        for path in self._path.values():
+            for upper, lower in pairwise(path):
+                self._join(upper, lower, topology.pcie_bytes_per_s(self._gpu_at.get(lower, lower)))
+        for cpu, other in combinations(self._cpus, 2):
+            self._join(cpu, other, topology.socket_bytes_per_s)
+        linked = [pair for pair in topology.pairs if pair.nvlinks]
+        if topology.nvswitch:
+            for index in sorted({index for pair in linked for index in (pair.a, pair.b)}):
+                self._join(f"gpu{index}", NVSWITCH, topology.port_bytes_per_s(index))
+        else:
+            for pair in linked:
+                self._join(f"gpu{pair.a}", f"gpu{pair.b}", topology.nvlink_bytes_per_s(pair.a, pair.b))
+
+    def _join(self, one: str, other: str, bytes_per_s: float) -> None:
+        self.capacity[Wire(one, other)] = self.capacity[Wire(other, one)] = bytes_per_s
+
+    def nodes(self, a: int, b: int, via: Via) -> tuple[str, ...]:
+        """The nodes that data passes from GPU a to GPU b, both included."""
+        up, down = self._path[a], self._path[b]
+        if via == "nvlink":
+            return (up[-1], NVSWITCH, down[-1]) if self.topology.nvswitch else (up[-1], down[-1])
+        if up[0] != down[0]:
+            return up[::-1] + down
+        turn = 0
+        while via == "pcie" and up[turn + 1] == down[turn + 1]:
+            turn += 1
+        return up[:turn:-1] + down[turn:]
+
+    def route(self, a: int, b: int, via: Via) -> tuple[Wire, ...]:
+        """The wires that data crosses from GPU a to GPU b."""
+        return tuple(Wire(*ends) for ends in pairwise(self.nodes(a, b, via)))
+
+    def speed(self, a: int, b: int, via: Via) -> float:
+        """Bytes a second from GPU a to GPU b, when nothing else moves."""
+        return min(self.capacity[wire] for wire in self.route(a, b, via))
+
+    def direct_via(self, a: int, b: int, peers: bool) -> Via:
+        """A pair's first choice of route, given whether it may use peer access."""
+        if not peers:
+            return "host"
+        return "nvlink" if self.topology.pair(a, b).nvlinks else "pcie"
+
+    def describe(self, wire: Wire) -> str:
+        """The wire in plain words, as a noun phrase."""
+        gpus = sorted(self._gpu_at[node] for node in wire if node in self._gpu_at)
+        if len(gpus) == 2:
+            return f"the NVLink between GPUs {gpus[0]} and {gpus[1]}"
+        if gpus:
+            return f"GPU {gpus[0]}'s {'NVSwitch port' if NVSWITCH in wire else 'PCIe link'}"
+        if all(node in self._cpus for node in wire):
+            return "the link between {} and {}".format(*wire.undirected())
+        below = min(([gpu for gpu, path in self._path.items() if node in path] for node in wire), key=len)
+        owners = f"GPU{'s' if len(below) > 1 else ''} {','.join(map(str, below))}"
+        return f"the uplink of the PCIe switch above {owners}"
+
+    def transfers(self, plan: Plan) -> Iterator[tuple[int, int, Via, float]]:
+        """Each transfer of an allreduce: source, target, route, and size in multiples of the message."""
+        if plan.one_shot:
+            peers = set(plan.peers)
+            for a, b in permutations(plan.devices, 2):
+                yield a, b, self.direct_via(a, b, (min(a, b), max(a, b)) in peers), ONE_SHOT_OVERHEAD
+            return
+        shares: dict[tuple[int, int, Via], float] = defaultdict(float)
+        for tree in plan.trees:
+            for edge in tree.edges:
+                shares[min(edge.parent, edge.child), max(edge.parent, edge.child), edge.via] += tree.share
+        for (a, b, via), share in shares.items():
+            yield a, b, via, share
+            yield b, a, via, share
+
+    def loads(self, plan: Plan) -> dict[Wire, float]:
+        """What an allreduce puts on each wire that it uses, in multiples of the message."""
+        loads: dict[Wire, float] = defaultdict(float)
+        for a, b, via, size in self.transfers(plan):
+            for wire in self.route(a, b, via):
+                loads[wire] += size
+        return dict(loads)
+
+    def algbw_bytes_per_s(self, plan: Plan) -> float:
+        """The message bytes a second that the busiest wire allows; 0 for one device."""
+        return min((self.capacity[wire] / load for wire, load in self.loads(plan).items()), default=0.0)
+
+    def limits(self, plan: Plan) -> list[Wire]:
+        """Every wire that the plan fills, each named once."""
+        busy = {wire.undirected(): load / self.capacity[wire] for wire, load in self.loads(plan).items()}
+        busiest = max(busy.values(), default=0.0)
+        return sorted(wire for wire in busy if busy[wire] >= busiest * (1 - 1e-6))
+
+    def limit(self, plan: Plan) -> Wire | None:
+        """The busiest wire; None for one device. Among equals, the one that the plan's proof blames most."""
+        blame = {Wire(*p.wire).undirected(): p.price for p in plan.prices}
+        return max(
+            self.limits(plan), key=lambda wire: blame.get(wire, 0.0) * self.capacity[wire], default=None
+        )
