@@ -10,7 +10,6 @@ from p2ptree.planning.links import components
 from p2ptree.planning.picking import pick
 from p2ptree.planning.planner import chosen_devices, plan
 from p2ptree.topology import Pair, Topology
-from p2ptree.topology.wording import listed
 
 # Smaller gains are within the model's error.
 _WORTH_SAYING = 1.03
@@ -56,13 +55,13 @@ class _Advisor:
         island = self._largest_island(lambda pair: bool(pair.nvlinks) and pair.p2p)
         linked = {end for pair in topology.pairs if pair.nvlinks for end in (pair.a, pair.b)}
         rest = set(devices) - set(island)
-        yield island, f"{_have(rest)} no NVLink" + (f" to {listed(island)}" if rest & linked else "")
+        yield island, f"{_have(rest)} no NVLink" + (f" to {_listed(island)}" if rest & linked else "")
         island = self._largest_island(
             lambda pair: topology.gpu(pair.a).above[0] == topology.gpu(pair.b).above[0]
         )
         yield island, "The other GPUs are across a link between CPUs"
         island = self._largest_island(lambda pair: pair.p2p)
-        yield island, f"{_have(set(devices) - set(island))} no peer access to {listed(island)}"
+        yield island, f"{_have(set(devices) - set(island))} no peer access to {_listed(island)}"
         speed = {device: topology.pcie_bytes_per_s(device) for device in devices}
         slowest, fastest = min(speed.values()), max(speed.values())
         slow = {device for device in devices if speed[device] == slowest}
@@ -73,7 +72,7 @@ class _Advisor:
 
     def fewer_gpus(self) -> Iterator[str]:
         count = len(self.devices)
-        seen = []
+        seen, explained = [], False
         for part, cause in self._parts():
             if not 2 <= len(part) < count or part in seen:
                 continue
@@ -81,13 +80,22 @@ class _Advisor:
             gain = self._gain(self.topology, part)
             # Each of n GPUs moves 2(n-1)/n of the array, so a smaller set is a little faster on any wiring.
             if gain >= _WORTH_LEAVING_OUT * (1 - 1 / count) / (1 - 1 / len(part)):
-                yield f"{cause}: {listed(part)} alone reduce {gain:.1f} times as fast."
+                yield f"{cause}: {_listed(part)} alone reduce {gain:.1f} times as fast."
+                explained = True
+        if count == 3 and not explained:
+            gains = {pair: self._gain(self.topology, pair) for pair in combinations(sorted(self.devices), 2)}
+            pair = max(gains, key=gains.__getitem__)
+            if gains[pair] >= _WORTH_LEAVING_OUT:
+                yield (
+                    "Three GPUs send a third more each than two, on average, and share the same wires: "
+                    f"{_listed(pair)} alone reduce {gains[pair]:.1f} times as fast."
+                )
 
     def other_gpus(self) -> Iterator[str]:
         if 1 < math.comb(len(self.topology.devices), len(self.devices)) <= _MAX_SETS_SEARCHED:
             best = pick(self.topology, len(self.devices), top=1)[0].devices
             if (gain := self._gain(self.topology, best)) >= _WORTH_SAYING:
-                yield f"On GPUs {listed(best)}, the best {len(best)} of this machine: {_percent(gain)}."
+                yield f"On GPUs {_listed(best)}, the best {len(best)} of this machine: {_percent(gain)}."
 
     def peer_access(self) -> Iterator[str]:
         # Between other pairs, peer stores would cross the very wires that the host route crosses.
@@ -124,8 +132,13 @@ class _Advisor:
                 yield f"With PCIe beside NVLink (--hybrid): {_percent(gain)}, if nothing else needs PCIe."
 
 
+def _listed(devices: Iterable[int]) -> str:
+    """As --devices takes them."""
+    return ",".join(map(str, sorted(devices)))
+
+
 def _have(devices: set[int]) -> str:
-    return f"GPU {min(devices)} has" if len(devices) == 1 else f"GPUs {listed(sorted(devices))} have"
+    return f"GPU {min(devices)} has" if len(devices) == 1 else f"GPUs {_listed(devices)} have"
 
 
 def _percent(gain: float) -> str:

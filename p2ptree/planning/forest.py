@@ -6,7 +6,7 @@ minimum spanning tree under the wires' dual prices. Any prices also give a bound
 cannot spend more than the wires are worth: rate <= sum(capacity x price) / the cheapest tree's price.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -27,7 +27,7 @@ _SMOOTHING = 0.5
 
 
 class Forest(NamedTuple):
-    """`shallow` trades bandwidth for latency; it is empty where `trees` are as shallow as any."""
+    """`shallow` trades bandwidth for latency; it is empty where `trees` are stars."""
 
     trees: tuple[Tree, ...]
     shallow: tuple[Tree, ...]
@@ -62,7 +62,7 @@ class _Proof:
         return Forest(trees, shallow, self.bound_bytes_per_s, prices)
 
 
-def best_forest(network: Network, devices: Sequence[int], pairing: Tree) -> Forest:
+def best_forest(network: Network, devices: Sequence[int], pairing: Callable[[], Tree]) -> Forest:
     """The best forest found within the budget, which is never worse than the `pairing` on that network."""
     count = network.count
     proof = _Proof(network)
@@ -86,9 +86,18 @@ def best_forest(network: Network, devices: Sequence[int], pairing: Tree) -> Fore
     packing.add(network.cheapest(np.zeros_like(network.capacity), seed_roots))
     packing.solve()
     shallow = packing.shares()
-    packing.add([_span(pairing, devices), *proof.try_prices(1 / network.capacity, seed_roots, _FAN_OUT_COST)])
+    packing.add(proof.try_prices(1 / network.capacity, seed_roots, _FAN_OUT_COST))
+    if stars_bytes_per_s and count > seed_count:
+        packing.add(map(network.star, range(count)))
     _generate(packing, proof, count, steps=min(_MAX_STEPS, max(2, affordable // _ROOTS_A_STEP)))
-    if stars_bytes_per_s >= packing.bytes_per_s * (1 - TOLERANCE):
+    if not proof.is_met_by(packing.bytes_per_s):
+        # Out of steps. A chain loads every wire lightly, and the GPUs' own links give a quick bound.
+        packing.add(
+            [_span(pairing(), devices), *network.cheapest(whole_prices(1 / network.capacity), [0], count)]
+        )
+        proof.try_prices(network.at_gpu.astype(np.float64), [0])
+        packing.solve()
+    if stars_bytes_per_s > packing.bytes_per_s * (1 - TOLERANCE):
         return stars()
     packing.add(network.cheapest(proof.prices, seed_roots))
     packing.simplify(max_trees=2 * count)

@@ -31,10 +31,10 @@ class Network:
     def __init__(self, wires: Wires, devices: Sequence[int], kind: Ints, hybrid: bool) -> None:
         self.count = len(devices)
         self.kind = kind
-        self.nvlink_alone = not hybrid and not components(kind == NVLINK).any()
+        nvlink_alone = not hybrid and not components(kind == NVLINK).any()
         # usable[choice, i, j]: choice 0 is the pair's first choice, and choice 1 the host beside an NVLink.
         self.usable: Bools = np.stack([np.ones_like(kind, dtype=bool), kind == NVLINK])
-        if self.nvlink_alone:
+        if nvlink_alone:
             self.usable[0], self.usable[1] = kind == NVLINK, False
         self.usable &= ~np.eye(self.count, dtype=bool)
         numbers: dict[tuple[str, str], int] = {}
@@ -46,6 +46,8 @@ class Network:
                     routes[choice, i, j] = [numbers.setdefault(hop, len(numbers)) for hop in hops]
         self.wires = [Wire(*ends) for ends in numbers]
         self.capacity: Floats = np.array([wires.capacity[wire] for wire in self.wires])
+        gpus = {f"gpu{device}" for device in devices}
+        self.at_gpu: Bools = np.array([not gpus.isdisjoint(wire) for wire in self.wires])
         # Short routes are padded with one wire more, which is free.
         longest = max(map(len, routes.values()))
         self.routes: Ints = np.full((2, self.count, self.count, longest), len(numbers))

@@ -11,6 +11,9 @@ from p2ptree.planning.network import Network, Span
 TOLERANCE = 1e-7
 # Each tree costs lanes and scratch. One with a smaller share than this is not worth them.
 MIN_SHARE = 0.002
+# The part of the bandwidth that may be given up to bring the number of trees down.
+_THINNING_LOSS = 0.005
+_DROPS_TRIED = 4
 _REWEIGHTINGS = 3
 
 
@@ -91,7 +94,7 @@ class Packing:
         return True
 
     def simplify(self, max_trees: int) -> None:
-        """Moves to shallower, then fewer trees at no loss; then drops slivers and trees past `max_trees`."""
+        """Moves to shallower, then fewer trees at no loss; then drops slivers, and aims for `max_trees`."""
         if not self.solve():
             return
         total = self._rates.sum() * (1 - TOLERANCE / 100)
@@ -100,13 +103,20 @@ class Packing:
             if self._keeps(depths <= depth, total):
                 break
         self._concentrate(np.where(depths <= depth, 1 + depths / 100, np.inf), total)
-        while True:
-            used = np.flatnonzero(self._rates)
-            smallest = used[np.argmin(self._rates[used])]
-            if len(used) <= max_trees and self._rates[smallest] >= MIN_SHARE * self._rates.sum():
-                return
-            self._rates[smallest] = 0
+        while self._drop_one(max_trees, total * (1 - _THINNING_LOSS)):
+            pass
+
+    def _drop_one(self, max_trees: int, least_total: float) -> bool:
+        used = np.flatnonzero(self._rates)
+        smallest = used[np.argsort(self._rates[used], kind="stable")[:_DROPS_TRIED]]
+        if self._rates[smallest[0]] < MIN_SHARE * self._rates.sum() or len(used) > 1.5 * max_trees:
+            self._rates[smallest[0]] = 0
             self._keeps(self._rates > 0, 0.0)
+            return True
+        columns = np.arange(len(self._rates))
+        return len(used) > max_trees and any(
+            self._keeps((self._rates > 0) & (columns != column), least_total) for column in smallest
+        )
 
     def _concentrate(self, weights: Floats, total: float) -> None:
         """Keeps the total while making small rates dear, which drives them to zero (reweighted L1)."""

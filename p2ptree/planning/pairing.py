@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from p2ptree.planning.links import HOST, NVLINK, PCIE, VIAS, Bools, Ints, Links, components
+from p2ptree.planning.links import HOST, NVLINK, PCIE, VIAS, Bools, Floats, Ints, Links, components
 from p2ptree.planning.model import Edge, Tree
 
 # The search visits 3^n splits. Up to nine devices cannot exceed the peer limit either.
@@ -86,22 +86,23 @@ def _search(links: Links) -> list[_Join]:
     kept, given, starts = _splits(count)
     everyone = (1 << count) - 1
     positions = np.arange(count)
-    # least[k][set, root] is the least cost of gathering the set at the root within k rounds.
-    least = [np.full((everyone + 1, count), np.inf)]
-    least[0][1 << positions, positions] = 0
-    handed = []
+    # least[k][root, set] is the least cost of gathering the set at the root within k rounds, and
+    # handed[k][parent, set] that of gathering it anywhere and then handing it to the parent.
+    least = [np.full((count, everyone + 1), np.inf)]
+    least[0][positions, 1 << positions] = 0
+    handed: list[Floats] = []
 
     def unfold(members: int, root: int, rounds: int) -> list[_Join]:
         if members == 1 << root:
             return []
         span = slice(starts[members], starts[members + 1])
         split = span.start + np.argmin(
-            least[rounds - 1][kept[span], root] + handed[rounds - 1][given[span], root]
+            least[rounds - 1][root, kept[span]] + handed[rounds - 1][root, given[span]]
         )
         stay = unfold(int(kept[split]), root, rounds - 1)
         if not given[split]:
             return stay
-        child = int(np.argmin(least[rounds - 1][given[split]] + links.cost[root]))
+        child = int(np.argmin(least[rounds - 1][:, given[split]] + links.cost[root]))
         join = _Join(root, child, int(links.kind[root, child]))
         return [join, *stay, *unfold(int(given[split]), child, rounds - 1)]
 
@@ -109,15 +110,15 @@ def _search(links: Links) -> list[_Join]:
     nvlink_islands, peer_islands = (len(set(components(links.kind <= kind))) for kind in (NVLINK, PCIE))
     fewest = [count - nvlink_islands, nvlink_islands - peer_islands, peer_islands - 1]
     while True:
-        root = int(np.argmin(least[-1][everyone]))
-        if np.isfinite(least[-1][everyone, root]):
+        root = int(np.argmin(least[-1][:, everyone]))
+        if np.isfinite(least[-1][root, everyone]):
             joins = unfold(everyone, root, len(handed))
             if [sum(join.kind == kind for join in joins) for kind in (NVLINK, PCIE, HOST)] == fewest:
                 return joins
-        handed.append((least[-1][:, :, None] + links.cost).min(axis=1))
-        handed[-1][0] = 0
-        options = least[-1].take(kept, axis=0) + handed[-1].take(given, axis=0)
-        least.append(np.minimum.reduceat(options, starts[:-1]))
+        handed.append((links.cost[:, :, None] + least[-1]).min(axis=1))
+        handed[-1][:, 0] = 0
+        options = (own[kept] + other[given] for own, other in zip(least[-1], handed[-1], strict=True))
+        least.append(np.array([np.minimum.reduceat(costs, starts[:-1]) for costs in options]))
 
 
 def _promising_roots(links: Links, groups: list[Ints]) -> list[int]:

@@ -1,6 +1,6 @@
 """The peer graph: the pairs that may use peer access, fixed once for all of a reducer's plans."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from p2ptree.planning.links import HOST, Bools, Links
 from p2ptree.planning.model import Tree
 
 
-def peer_graph(links: Links, devices: Sequence[int], pairing: Tree, max_peers: int) -> Bools:
+def peer_graph(links: Links, devices: Sequence[int], pairing: Callable[[], Tree], max_peers: int) -> Bools:
     """A matrix over positions: every pair with access, or as many of the best as `max_peers` allows.
 
     The pairing's edges go in first. They hold each island together, whatever is left out after them.
@@ -17,7 +17,7 @@ def peer_graph(links: Links, devices: Sequence[int], pairing: Tree, max_peers: i
     if able.sum(axis=1).max() <= max_peers:
         return able
     position = {device: i for i, device in enumerate(devices)}
-    first = [(position[edge.parent], position[edge.child]) for edge in pairing.edges if edge.via != "host"]
+    first = [(position[edge.parent], position[edge.child]) for edge in pairing().edges if edge.via != "host"]
     rows, columns = np.nonzero(np.triu(able))
     # Among equals, a hypercube's edges come first: they spread evenly and keep paths short.
     order = np.lexsort((rows ^ columns, np.bitwise_count(rows ^ columns), links.cost[rows, columns]))

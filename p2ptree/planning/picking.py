@@ -86,19 +86,14 @@ def _candidates(links: Links, count: int, top: int) -> Ints:
         spread = (np.arange(count) * total // count + np.arange(min(total, top))[:, None]) % total
         near = [_grown(cost, seed, count) for seed in range(total)]
         sets = np.unique(np.sort([*near, *spread]), axis=0)
-    closeness = [int(cost) for cost in _pair_sums(links.cost, sets)]
+    rows, columns = np.triu_indices(count, 1)
+    closeness = links.cost.astype(np.int64)[sets[:, rows], sets[:, columns]].sum(axis=1, dtype=np.uint64)
     sets = sets[np.argsort(closeness, kind="stable")]
     if exhaustive:
         return sets
     # An even sample, from the most compact set to the most spread out.
     tried = min(len(sets), max(top, _SAMPLE_BUDGET // count**2))
     return sets[np.linspace(0, len(sets) - 1, tried).round().astype(np.int64)]
-
-
-def _pair_sums(cost: Floats, sets: Ints) -> Ints:
-    rows, columns = np.triu_indices(sets.shape[1], 1)
-    sums: Ints = cost.astype(np.int64)[sets[:, rows], sets[:, columns]].sum(axis=1)
-    return sums
 
 
 def _grown(cost: Floats, seed: int, count: int) -> list[int]:
@@ -139,8 +134,7 @@ class _Bounds:
         self._touches = self._touches[:, :-1] & (self._is_nvlink | ~self._nvlink_alone[:, None])
         self.rounded: Floats = np.full(len(sets), np.inf)
         # Price all NVLinks, and then all of the GPUs' own PCIe links.
-        at_gpu = np.array([any(node.startswith("gpu") for node in wire) for wire in network.wires])
-        for priced in (self._is_nvlink, at_gpu & ~self._is_nvlink):
+        for priced in (self._is_nvlink, network.at_gpu & ~self._is_nvlink):
             self._tighten(priced.astype(np.float64), np.arange(len(sets)))
 
     def learn(self, plan: Plan, open_sets: Ints) -> None:

@@ -2,7 +2,8 @@
 
 import operator
 from collections.abc import Iterable
-from functools import cached_property
+from functools import cache, cached_property, partial
+from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
@@ -22,6 +23,7 @@ from p2ptree.planning.model import (
     Tree,
 )
 from p2ptree.planning.network import Network
+from p2ptree.planning.packing import TOLERANCE
 from p2ptree.planning.pairing import pairing_tree
 from p2ptree.planning.peers import peer_graph
 from p2ptree.planning.wires import Wires
@@ -107,7 +109,8 @@ class Planner:
         self._wires, self._devices, self._hybrid = wires, devices, hybrid
         links = Links(wires, devices)
         max_peers = len(devices) if wires.topology.nvswitch else MAX_PEERS
-        self._pairing = pairing_tree(links, devices, max_peers)
+        # Most forests need no pairing, so it is searched for only on demand.
+        self._pairing = cache(partial(pairing_tree, links, devices, max_peers))
         graph = peer_graph(links, devices, self._pairing, max_peers)
         self._kind = np.where(graph, links.kind, HOST)
         pairs = ((devices[i], devices[j]) for i, j in np.argwhere(graph).tolist())
@@ -130,7 +133,7 @@ class Planner:
         )
 
     def pairing(self) -> Plan:
-        return self._plan("pairing", (self._pairing,))
+        return self._plan("pairing", (self._pairing(),))
 
     def forest(self) -> Plan:
         return self._plan("forest", self._forest.trees)
@@ -142,28 +145,44 @@ class Planner:
 
     def rungs(self) -> tuple[Rung, ...]:
         """The quickest plan at each size."""
-        plans, handicaps = [self.forest(), self.pairing()], [1.0, 1.0]
-        if self._forest.shallow:
-            plans.append(self._plan("forest", self._forest.shallow))
-            handicaps.append(_SHALLOW_HANDICAP)
+        plans = [self.forest(), self.pairing()]
         if len(self._devices) <= ONE_SHOT_MAX_DEVICES:
             plans.append(self.one_shot())
-            handicaps.append(1.0)
-        timings = [Timing(self._wires, plan) for plan in plans]
+        entrants = [_Entrant(plan, Timing(self._wires, plan)) for plan in plans]
+        if self._forest.shallow:
+            shallow = self._plan("forest", self._forest.shallow)
+            rungs = _race([*entrants, _Entrant(shallow, Timing(self._wires, shallow), _SHALLOW_HANDICAP)])
+            if len({id(rung.plan) for rung in rungs}) == len(rungs):
+                return rungs
+        # Two plans can trade places more than once. The smallest sizes and the largest matter most.
+        *smaller, last = _race(entrants)
+        smaller = smaller[: MAX_RUNGS - 1]
+        return (*(smaller[:-1] if smaller and smaller[-1].plan is last.plan else smaller), last)
 
-        def seconds(number: int, sizes: Floats) -> Floats:
-            # The tiny extra settles ties for the earlier plan, so that rounding makes no rung.
-            time_s = timings[number].seconds(sizes) * (handicaps[number] + number * 1e-12)
-            return np.where(sizes > ONE_SHOT_MAX_NBYTES, np.inf, time_s) if plans[number].one_shot else time_s
 
-        winners = np.argmin([seconds(number, _SIZES) for number in range(len(plans))], axis=0)
-        rungs = []
-        for step in np.flatnonzero(np.diff(winners))[: MAX_RUNGS - 1].tolist():
-            before, after = winners[step : step + 2].tolist()
-            low, high = _SIZES[step : step + 2].tolist()
-            while high - low > 1:
-                sizes = np.linspace(low, high, min(high - low + 1, 257)).round()
-                first_lost = int(np.argmax(seconds(after, sizes) < seconds(before, sizes))) or 1
-                low, high = int(sizes[first_lost - 1]), int(sizes[first_lost])
-            rungs.append(Rung(low, plans[before]))
-        return (*rungs, Rung(None, plans[winners[-1]]))
+class _Entrant(NamedTuple):
+    plan: Plan
+    timing: Timing
+    handicap: float = 1.0
+
+
+def _race(entrants: list[_Entrant]) -> tuple[Rung, ...]:
+    """The winner at each size, with each change of lead found to the byte."""
+
+    def seconds(number: int, sizes: Floats) -> Floats:
+        plan, timing, handicap = entrants[number]
+        # The tiny extra settles ties for the earlier plan, so that rounding makes no rung.
+        time_s = timing.seconds(sizes) * (handicap + number * TOLERANCE)
+        return np.where(sizes > ONE_SHOT_MAX_NBYTES, np.inf, time_s) if plan.one_shot else time_s
+
+    winners = np.argmin([seconds(number, _SIZES) for number in range(len(entrants))], axis=0)
+    rungs = []
+    for step in np.flatnonzero(np.diff(winners)).tolist():
+        before, after = winners[step : step + 2].tolist()
+        low, high = _SIZES[step : step + 2].tolist()
+        while high - low > 1:
+            sizes = np.linspace(low, high, min(high - low + 1, 257)).round()
+            first_lost = int(np.argmax(seconds(after, sizes) < seconds(before, sizes))) or 1
+            low, high = int(sizes[first_lost - 1]), int(sizes[first_lost])
+        rungs.append(Rung(low, entrants[before].plan))
+    return (*rungs, Rung(None, entrants[winners[-1]].plan))

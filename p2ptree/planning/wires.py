@@ -34,6 +34,8 @@ class Wires:
         # From each GPU's CPU down to the GPU itself.
         self._path = {gpu.index: (*gpu.above, f"gpu{gpu.index}") for gpu in topology.gpus}
         self._cpus = sorted({path[0] for path in self._path.values()})
+        self._routes: dict[tuple[int, int, Via], tuple[Wire, ...]] = {}
+        self._named: dict[tuple[str, str], Wire] = {}
         for path in self._path.values():
             for upper, lower in pairwise(path):
                 self._join(upper, lower, topology.pcie_bytes_per_s(self._gpu_at.get(lower, lower)))
@@ -48,7 +50,9 @@ class Wires:
                 self._join(f"gpu{pair.a}", f"gpu{pair.b}", topology.nvlink_bytes_per_s(pair.a, pair.b))
 
     def _join(self, one: str, other: str, bytes_per_s: float) -> None:
-        self.capacity[Wire(one, other)] = self.capacity[Wire(other, one)] = bytes_per_s
+        for wire in (Wire(one, other), Wire(other, one)):
+            self.capacity[wire] = bytes_per_s
+            self._named[wire] = wire
 
     def nodes(self, a: int, b: int, via: Via) -> tuple[str, ...]:
         """The nodes that data passes from GPU a to GPU b, both included."""
@@ -64,11 +68,14 @@ class Wires:
 
     def route(self, a: int, b: int, via: Via) -> tuple[Wire, ...]:
         """The wires that data crosses from GPU a to GPU b."""
-        return tuple(Wire(*ends) for ends in pairwise(self.nodes(a, b, via)))
+        key = (a, b, via)
+        if key not in self._routes:
+            self._routes[key] = tuple(map(self._named.__getitem__, pairwise(self.nodes(a, b, via))))
+        return self._routes[key]
 
     def speed(self, a: int, b: int, via: Via) -> float:
         """Bytes a second from GPU a to GPU b, when nothing else moves."""
-        return min(self.capacity[wire] for wire in self.route(a, b, via))
+        return min(map(self.capacity.__getitem__, self.route(a, b, via)))
 
     def direct_via(self, a: int, b: int, peers: bool) -> Via:
         """A pair's first choice of route, given whether it may use peer access."""
