@@ -2,7 +2,7 @@
 
 from p2ptree.topology.assembly import build, synthetic
 from p2ptree.topology.catalogue import MACHINES, machine
-from p2ptree.topology.live import probe
+from p2ptree.topology.live import probe, probe_cards
 from p2ptree.topology.model import Topology
 from p2ptree.topology.parts import Gpu, Pair, Speeds
 from p2ptree.topology.sources import load, parse
@@ -18,5 +18,6 @@ __all__ = [
     "machine",
     "parse",
     "probe",
+    "probe_cards",
     "synthetic",
 ]

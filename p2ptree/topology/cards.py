@@ -50,6 +50,23 @@ _NAMES = (
     (r"K[24]0[A-Z]{0,2}|TITAN (?:Z|BLACK)", Card("kepler", (3, 5), 0)),
 )
 
+# NVIDIA's PCI device ids, which are all that NCCL's XML says of a model.
+PCI_DEVICE_NAMES = {
+    0x1DB1: "Tesla V100-SXM2-16GB",
+    0x1DB5: "Tesla V100-SXM2-32GB",
+    0x20B0: "NVIDIA A100-SXM4-40GB",
+    0x20B2: "NVIDIA A100-SXM4-80GB",
+    0x20B5: "NVIDIA A100 80GB PCIe",
+    0x2204: "NVIDIA GeForce RTX 3090",
+    0x2230: "NVIDIA RTX A6000",
+    0x2324: "NVIDIA H800",
+    0x2330: "NVIDIA H100 80GB HBM3",
+    0x2331: "NVIDIA H100 PCIe",
+    0x2684: "NVIDIA GeForce RTX 4090",
+    0x26BA: "NVIDIA L20",
+    0x2901: "NVIDIA B200",
+}
+
 
 @lru_cache(maxsize=64)
 def card_named(name: str) -> Card | None:
@@ -84,13 +101,14 @@ def architecture_with(nvlinks: int, widest_bundle: int) -> str:
 
 def cpu_kind(arch: str, vendor: str, family: int | None, model: int | None) -> str | None:
     """A key of the table of socket speeds. Intel's generations are told apart as NCCL does."""
+    arch, vendor = arch.lower(), vendor.lower()
     if arch.startswith("ppc64"):
         return "power"
     if arch in ("arm64", "aarch64"):
         return "arm"
-    if vendor == "AuthenticAMD":
+    if vendor == "authenticamd":
         return "amd"
-    if vendor != "GenuineIntel" or family != 6 or model is None:
+    if vendor != "genuineintel" or family != 6 or model is None:
         return None
     generations = ((0xCF, "emerald-rapids"), (0x8F, "sapphire-rapids"), (0x55, "skylake"))
     return "intel-" + next((name for first, name in generations if model >= first), "broadwell")

@@ -33,6 +33,11 @@ def checked_label(text: str, a: int, b: int) -> str:
     return label
 
 
+def coarse_label(label: str) -> str:
+    """The label without the distinctions on which a PCI tree and nvidia-smi may rightly differ."""
+    return {"PSB": "PIX", "PXB": "PIX", "NODE": "PHB"}.get(label, label)
+
+
 def nvlink_count(label: str) -> int:
     return int(label[2:]) if label.startswith("NV") else 0
 

@@ -12,7 +12,7 @@ from p2ptree.errors import InputError
 from p2ptree.topology import speeds as table
 from p2ptree.topology.cards import PCIE_GENERATION, UNKNOWN
 from p2ptree.topology.labels import level_distance
-from p2ptree.topology.parts import Evidence, Gpu, Numbering, Pair, Speeds
+from p2ptree.topology.parts import Evidence, Generation, Gpu, Numbering, Pair, Speeds, Width
 from p2ptree.topology.wording import listed, printable
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ class Topology(msgspec.Struct, frozen=True, dict=True, cache_hash=True):
     notes: tuple[str, ...] = ()
     cpu: str | None = None  # a key of the table of socket speeds
     speeds: Speeds = Speeds()
-    uplinks: tuple[tuple[str, int, int], ...] = ()  # (switch, PCIe generation, width), where known
+    uplinks: tuple[tuple[str, Generation, Width], ...] = ()  # (switch, PCIe generation, width), where known
 
     def __str__(self) -> str:
         return self.name

@@ -27,7 +27,7 @@ def _bundles(gpus: Sequence[Gpu], labels: Labels) -> dict[int, list[int]]:
 
 def _most_nvlinks(gpu: Gpu) -> int | None:
     card = card_named(gpu.name) if gpu.name else None
-    return gpu.nvlinks_total or (card.nvlinks if card else None) or None
+    return gpu.nvlinks_up or (card.nvlinks if card else None) or None
 
 
 def has_nvswitch(gpus: Sequence[Gpu], labels: Labels) -> tuple[bool, list[str]]:
@@ -49,7 +49,7 @@ def has_nvswitch(gpus: Sequence[Gpu], labels: Labels) -> tuple[bool, list[str]]:
         return False, [
             f"NV{widest} between two GPUs is a bridge or part of an NVSwitch board. The speed is the same."
         ]
-    if most and widest <= most:
+    if most and (total <= most or widest == most):
         return total > most, []
     if total > _MOST_NVLINKS or widest > _WIDEST_MESH_BUNDLE:
         return True, []

@@ -3,7 +3,7 @@
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from p2ptree.topology.cards import UNKNOWN
 from p2ptree.topology.labels import LEVELS, distance, nvlink_count
@@ -55,6 +55,14 @@ class Gpu(Struct, frozen=True, omit_defaults=True):
     @property
     def nvlinks_total(self) -> int | None:
         return None if self.nvlinks_up is None else self.nvlinks_up + (self.nvlinks_down or 0)
+
+    def filled_from(self, other: "Gpu") -> "Gpu":
+        """This GPU, with the other's facts where it has none of its own."""
+        blank, theirs = asdict(Gpu(self.index)), asdict(other)
+        del blank["index"]
+        return replace(
+            self, **{key: theirs[key] for key, nothing in blank.items() if getattr(self, key) == nothing}
+        )
 
 
 class Pair(Struct, frozen=True, omit_defaults=True):

@@ -1,40 +1,67 @@
 """Turns files, standard input and catalogue names into one Topology."""
 
+import json
 import os
-import re
 import sys
-from pathlib import Path
-
-from msgspec.structs import replace
 
 from p2ptree.errors import InputError
-from p2ptree.topology.assembly import build
-from p2ptree.topology.catalogue import MACHINES, machine
-from p2ptree.topology.labels import level_distance
+from p2ptree.topology.catalogue import MACHINES, machine, suggestion
+from p2ptree.topology.limits import MAX_INPUT_BYTES
+from p2ptree.topology.merge import merge
 from p2ptree.topology.model import Topology
-from p2ptree.topology.readers import saved
+from p2ptree.topology.observation import Observation
+from p2ptree.topology.readers import observations_in
+from p2ptree.topology.wording import printable
 
 
-def _at_level(topology: Topology, p2p_level: str | None) -> Topology:
-    if p2p_level is None:
-        return topology
-    return replace(topology, pairs=tuple(p.assuming(level_distance(p2p_level)) for p in topology.pairs))
-
-
-def parse(text: str, gpu: str | None = None, p2p_level: str | None = None) -> Topology:
-    if text.lstrip().startswith("{"):
-        return _at_level(saved.read(text), p2p_level)
-    rows = [line.split()[1:] for line in text.splitlines() if re.match(r"GPU\d+\s.*\bX\b", line)]
-    if not rows:
-        raise InputError("no matrix: give the output of `nvidia-smi topo -m`.")
-    return build([row[: len(rows)] for row in rows], gpu=gpu, p2p_level=p2p_level)
+def parse(text: str | bytes, gpu: str | None = None, p2p_level: str | None = None) -> Topology:
+    """The machine that a text describes. See `load`."""
+    return merge(_read(text), gpu, p2p_level)
 
 
 def load(*sources: str | os.PathLike[str], gpu: str | None = None, p2p_level: str | None = None) -> Topology:
-    source = sources[0]
-    if source in MACHINES:
-        return _at_level(machine(str(source)), p2p_level)
+    """The one machine that files, "-" for standard input, and a catalogue name describe, in any order.
+
+    `gpu` names the model where the inputs do not. `p2p_level` is the farthest label whose pairs may
+    use peer access, and are assumed to have it where no input says otherwise.
+    """
+    if not sources:
+        raise InputError("no source was given: name a file or a machine, or call probe() for this one.")
+    observations = []
+    for source in dict.fromkeys(map(os.fspath, sources)):
+        if source in MACHINES and not os.path.isfile(source):
+            observations.append(Observation.of(machine(source), f"the catalogue's {source}"))
+            continue
+        name = "standard input" if source == "-" else printable(source)
+        try:
+            found = _read(_contents(source))
+        except InputError as error:
+            raise InputError(f"{name}: {error}") from None
+        for observation in found:
+            observation.source = name
+        observations += found
+    return merge(observations, gpu, p2p_level)
+
+
+def _contents(source: str) -> bytes:
     try:
-        return parse(sys.stdin.read() if source == "-" else Path(source).read_text(), gpu, p2p_level)
-    except OSError as error:
-        raise InputError(str(error)) from None
+        if source == "-":
+            return sys.stdin.buffer.read(MAX_INPUT_BYTES + 1)
+        with open(source, "rb") as file:
+            return file.read(MAX_INPUT_BYTES + 1)
+    except FileNotFoundError:
+        raise InputError(f"no such file, and no machine of that name. {suggestion(source)}") from None
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot be read: {getattr(error, 'strerror', None) or error}.") from None
+
+
+def _read(contents: str | bytes) -> list[Observation]:
+    if not isinstance(contents, str | bytes):
+        raise InputError(f"expected text, not {type(contents).__name__}. To read a file, call load().")
+    if len(contents) > MAX_INPUT_BYTES:
+        raise InputError(
+            f"the input is larger than the limit of {MAX_INPUT_BYTES >> 20} MiB. Keep the part about the GPUs."
+        )
+    if isinstance(contents, bytes):
+        contents = contents.decode(json.detect_encoding(contents), errors="replace")
+    return observations_in(contents)

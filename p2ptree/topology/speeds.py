@@ -31,4 +31,6 @@ SOCKET_BYTES_PER_S = {
 }
 
 # Assumed where the CPU is unknown: the figure of a CPU as old as the GPUs' PCIe generation.
-SOCKET_BYTES_PER_S_BY_PCIE_GENERATION = {1: 6e9, 2: 6e9, 3: 6e9, 4: 16e9, 5: 22e9, 6: 40e9}
+# Generation 5 is calibrated (tools/benchmarks/calibration.py): 0.9 of the 35.9 GB/s measured for copies
+# between sockets, 0.9 being what this table gives a PCIe link of its measured copy speed.
+SOCKET_BYTES_PER_S_BY_PCIE_GENERATION = {1: 6e9, 2: 6e9, 3: 6e9, 4: 16e9, 5: 32e9, 6: 40e9}

@@ -1,0 +1,84 @@
+"""Reads `nvidia-smi -L`, and `nvidia-smi nvlink -s`, which is that list with each GPU's links."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from p2ptree.errors import InputError
+from p2ptree.topology.limits import MAX_NVLINKS
+from p2ptree.topology.observation import Observation
+from p2ptree.topology.parts import Gpu
+from p2ptree.topology.readers.paste import bytes_per_s, model_name
+
+_GPU = re.compile(r"\bGPU\s{1,8}([0-9]{1,4}):(.{1,300}?)\(UUID:\s{0,8}([^()]{0,100})\)", re.IGNORECASE)
+_UUID = re.compile(r"GPU-([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})", re.IGNORECASE)
+_LINK = re.compile(
+    r"\bLink\s{1,8}([0-9]{1,2}):\s{0,16}(?:([0-9.,]{1,12})\s{0,8}GB/s|<?(inactive|active|sleep)\b|$)",
+    re.IGNORECASE,
+)
+_NO_LINKS = re.compile(r"all links are inactive|does not have or support nvlink", re.IGNORECASE)
+
+
+@dataclass
+class _Entry:
+    name: str | None
+    uuid: str | None
+    up: dict[int, float | None] = field(default_factory=dict)  # each link's signalling rate
+    down: set[int] = field(default_factory=set)
+    has_status: bool = False
+
+
+def read(lines: Sequence[str]) -> Iterator[Observation]:
+    entries: dict[int, _Entry] = {}
+    entry = None
+    for line in lines:
+        if match := _GPU.search(line):
+            if int(match[1]) in entries:
+                yield _observation(entries)
+                entries = {}
+            uuid = _UUID.fullmatch(match[3].strip())
+            entry = _Entry(model_name(match[2]), f"GPU-{uuid[1].lower()}" if uuid else None)
+            entries[int(match[1])] = entry
+        if entry is None:
+            continue
+        for link in _LINK.finditer(line):
+            entry.has_status = True
+            # A browser takes <inactive> for a tag, and leaves nothing.
+            if link[2] or (link[3] or "inactive").lower() != "inactive":
+                entry.up[int(link[1])] = bytes_per_s(link[2] or "")
+            else:
+                entry.down.add(int(link[1]))
+        entry.has_status |= bool(_NO_LINKS.search(line))
+    if entries:
+        yield _observation(entries)
+
+
+def _observation(entries: dict[int, _Entry]) -> Observation:
+    with_links = any(entry.has_status for entry in entries.values())
+    kind = "the `nvlink -s` listing" if with_links else "the `nvidia-smi -L` list"
+    # `-i N` lists one GPU. A longer list with a gap has been shortened by hand.
+    gap = next((index for index in range(max(entries)) if index not in entries), None)
+    if gap is not None and len(entries) > 1:
+        last = min(index for index in entries if index > gap) - 1
+        missing = f"GPU {gap} is" if gap == last else f"GPUs {gap}-{last} are"
+        raise InputError(f"{kind} is cut: {missing} left out. Paste the whole output.")
+    # People blank out UUIDs with one value.
+    distinct = len({entry.uuid for entry in entries.values()}) == len(entries)
+    gpus = {
+        index: Gpu(
+            index,
+            name=entry.name,
+            uuid=entry.uuid if distinct else None,
+            nvlinks_up=_count(len(entry.up)) if entry.has_status else None,
+            nvlinks_down=_count(len(entry.down - entry.up.keys())) if entry.up or entry.down else None,
+            nvlink_signal_bytes_per_s=min(filter(None, entry.up.values()), default=None),
+        )
+        for index, entry in sorted(entries.items())
+    }
+    return Observation(kind, gpus, covers="some" if len(gpus) == 1 and (with_links or gap == 0) else "all")
+
+
+def _count(links: int) -> int:
+    if links > MAX_NVLINKS:
+        raise InputError(f"a GPU is listed with {links} NVLinks, and the limit is {MAX_NVLINKS}.")
+    return links

@@ -1,0 +1,174 @@
+"""Finds the GPU-by-GPU tables of `nvidia-smi topo` in a text, however their cells are separated."""
+
+import csv
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from p2ptree.errors import InputError
+from p2ptree.topology.access import REFUSALS
+from p2ptree.topology.labels import known_label
+from p2ptree.topology.limits import MAX_GPUS, check_gpu_count
+
+STATUSES = frozenset({"OK", "U", *REFUSALS})
+
+_MARKUP = re.compile(r"</?[A-Z][^<>]{0,200}>")
+_SPACED_GPU = re.compile(r"\bGPU (?=[0-9]{1,4}(?![\w:,.-]))")
+_COMMA_SEPARATED = re.compile(r'(?:GPU[0-9]{1,4}|X)"? {0,8}, {0,8}"? {0,8}[A-Z]')
+_TOKEN = re.compile(r"[^\s;|\"'`*\u2500-\u257f\u2192]+")
+_GPU = re.compile(r"GPU([0-9]{1,4})")
+_NIC = re.compile(r"NIC[0-9]+|MLX[0-9]_\w+")
+_WORD = re.compile(r"[A-Z][A-Z0-9#/]{0,7}")
+_PIECE = re.compile(r"(?:GPU|NIC|NV|MLX[0-9]_)[0-9]+|PIX|PXB|PHB|NODE|SYS|SOC|OK|[CGT]?NS|X")
+_COMMAND = re.compile(
+    r"TOPO\s{1,8}[-\u2013\u2014]{1,2}(?:(P2P)\w{0,6}(?:[\s=]{1,8}([RWNAP]{1,5})\b)?|(MP|MATRIX_PCI)\b|M)"
+)
+
+
+@dataclass
+class Grid:
+    option: str  # of the command above it: a letter of -p2p, "MP" for -mp, or "" if none was seen
+    columns: list[int] = field(default_factory=list)  # empty if the header line is missing
+    rows: dict[int, list[str]] = field(default_factory=dict)  # a GPU's cells, then whatever follows them
+    nic_rows: int = 0
+    has_affinity: bool = False
+
+
+def is_cell(token: str) -> bool:
+    return token == "X" or token in STATUSES or known_label(token) is not None
+
+
+def grids(lines: Sequence[str]) -> Iterator[Grid]:
+    finder = _Finder()
+    for line in lines:
+        yield from finder.feed(line.upper())
+    yield from finder.start([])
+
+
+def _tokens(line: str) -> list[str]:
+    line = _SPACED_GPU.sub("GPU", _MARKUP.sub(" ", line))
+    if _COMMA_SEPARATED.search(line) and len(line) < csv.field_size_limit():
+        line = " ".join(next(csv.reader([line], skipinitialspace=True)))
+    tokens = []
+    for token in _TOKEN.findall(line):
+        tokens += [token] if is_cell(token) else _unfused(token.strip("#>_,"))
+    return tokens
+
+
+def _unfused(token: str) -> list[str]:
+    """The cells of a token such as GPU0GPU1 or NV1NV2SYS, whose tabs were lost."""
+    pieces, position = [], 0
+    while match := _PIECE.match(token, position):
+        pieces.append(match[0])
+        position = match.end()
+    rest = token[position:]
+    if not rest:
+        return pieces
+    return [*pieces, rest] if pieces and (rest.startswith("CPU") or rest[0].isdigit()) else [token]
+
+
+def _starts_row(tokens: Sequence[str], position: int) -> bool:
+    """Whether cells follow the name at this position. Labels that are unknown count if an X is among them."""
+    for after in range(position + 1, len(tokens)):
+        token = tokens[after]
+        if token == "X" or (after == position + 1 and is_cell(token)):
+            return "AFFINITY" not in tokens[after + 1 : after + 2]  # "Node Affinity" is a heading
+        if _GPU.fullmatch(token) or _NIC.fullmatch(token) or not _WORD.fullmatch(token):
+            break
+    return False
+
+
+def _longest_run(tokens: Sequence[str]) -> tuple[list[int], str]:
+    """The longest run of GPU names with rising numbers, and the token after it."""
+    best: list[int] = []
+    run: list[int] = []
+    after = ""
+    for token in [*tokens, ""]:
+        match = _GPU.fullmatch(token)
+        if match and (not run or int(match[1]) > run[-1]):
+            run.append(int(match[1]))
+            continue
+        if run and len(run) >= len(best):
+            best, after = run, token
+        run = [int(match[1])] if match else []
+    return best, after
+
+
+class _Finder:
+    """Reads line by line. A line may hold a prefix, part of a wrapped row, or a whole flattened table."""
+
+    def __init__(self) -> None:
+        self.grid = Grid("")
+        self.options: list[str] = []  # for the tables to come: `-p2p rw` prints two
+        self.open_row: list[str] | None = None
+        self.in_header = False
+
+    def start(self, columns: list[int]) -> Iterator[Grid]:
+        grid = self.grid
+        if grid.columns:
+            found = bool(grid.rows) or grid.has_affinity
+        else:
+            found = len(grid.rows) > 1 and all("X" in row for row in grid.rows.values())
+        self.grid, self.open_row = Grid("", columns), None
+        if found:
+            yield grid
+
+    def feed(self, line: str) -> Iterator[Grid]:
+        if "TOPO" in line and (command := _COMMAND.search(line)):
+            self.options = list(command[2] or "") if command[1] else ["MP"] if command[3] else []
+        if "GPU" not in line and self.open_row is None and not self.grid.rows:
+            return
+        tokens = _tokens(line)
+        starts = [
+            position
+            for position, token in enumerate(tokens)
+            if (_GPU.fullmatch(token) or _NIC.fullmatch(token)) and _starts_row(tokens, position)
+        ]
+        yield from self._lead(tokens[: starts[0]] if starts else tokens, before_row=bool(starts))
+        for start, end in zip(starts, [*starts[1:], len(tokens)], strict=False):
+            yield from self._row(tokens[start], tokens[start + 1 : end])
+
+    def _lead(self, tokens: list[str], before_row: bool) -> Iterator[Grid]:
+        """Takes what precedes a line's rows: a header, the rest of a wrapped line, or noise."""
+        columns, after = _longest_run(tokens)
+        was_in_header, self.in_header = self.in_header, False
+        if columns and was_in_header and columns[0] == self.grid.columns[-1] + 1:
+            self.grid.columns += columns
+        elif len(columns) > 1 or (
+            columns and (after == "CPU" or _NIC.fullmatch(after) or not (after or before_row))
+        ):
+            yield from self.start(columns)
+        else:
+            if self.open_row is not None and not before_row:
+                first = next((position for position, token in enumerate(tokens) if is_cell(token)), None)
+                if first is not None and "=" not in tokens:
+                    self.open_row += tokens[first:]
+                if first is None or len(self.open_row) >= len(self.grid.columns):
+                    self.open_row = None
+            return
+        check_gpu_count(len(self.grid.columns))
+        self.in_header = not after
+        self.grid.has_affinity = "AFFINITY" in tokens
+
+    def _row(self, name: str, cells: list[str]) -> Iterator[Grid]:
+        self.open_row, self.in_header = None, False
+        match = _GPU.fullmatch(name)
+        if match is None:
+            self.grid.nic_rows += 1
+            return
+        index = int(match[1])
+        whole = bool(self.grid.columns) and self.grid.rows.keys() >= set(self.grid.columns)
+        if (whole or not self.grid.columns) and "X" not in cells:
+            return  # a sentence such as "GPU1 OK"
+        if index in self.grid.rows:
+            width = len(self.grid.columns) or len(cells)
+            if self.grid.rows[index][:width] == cells[:width] and not whole:
+                return
+            yield from self.start([])
+        if not self.grid.rows and self.options:
+            self.grid.option = self.options.pop(0)
+        if len(self.grid.rows) == MAX_GPUS:
+            raise InputError(f"a matrix has more than {MAX_GPUS} GPUs. Describe one machine at a time.")
+        self.grid.rows[index] = cells
+        if len(cells) < len(self.grid.columns):
+            self.open_row = cells

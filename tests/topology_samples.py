@@ -1,0 +1,63 @@
+"""What the tests of the topology layer share: fixtures, kinds of damage, and views of a Topology."""
+
+from pathlib import Path
+
+FIXTURES = Path(__file__).parent / "topology" / "fixtures"
+
+
+def sample(name):
+    return (FIXTURES / name).read_text()
+
+
+def _each_line(change):
+    return lambda text: "".join(change(line) + "\n" for line in text.splitlines())
+
+
+# What can happen to any tool's output on its way into a bug report, without changing its meaning.
+DAMAGE = {
+    "byte-order mark": lambda text: text.encode("utf-8-sig"),
+    "byte-order mark in a string": lambda text: "\ufeff" + text,
+    "UTF-16": lambda text: text.encode("utf-16"),
+    "CRLF": lambda text: text.replace("\n", "\r\n"),
+    "CR": lambda text: text.replace("\n", "\r"),
+    "lower case": str.lower,
+    "blank lines": lambda text: "\n\n" + text.replace("\n", "\n \n"),
+    "no last newline": str.rstrip,
+    "indented": _each_line(lambda line: "    " + line),
+    "trailing spaces": _each_line(lambda line: line + "  "),
+    "prompt": lambda text: f"me@gpu1:~$ ./gather.sh\n{text}\nme@gpu1:~$ ",
+    "prose": lambda text: f"Training hangs on GPU0 and GPU1, see:\n{text}\nIs GPU1 OK? Thanks!",
+    "code fence": lambda text: f"```console\n{text}\n```\n",
+    "quoted mail": _each_line(lambda line: "> > " + line),
+    "log prefix": _each_line(lambda line: "2026-01-02 10:11:12,345 INFO [rank 0] " + line),
+    "host prefix": _each_line(lambda line: "gpu07: " + line),
+    "spaces for tabs": str.expandtabs,
+    "non-breaking spaces": lambda text: text.expandtabs().replace(" ", "\xa0"),
+    "HTML": lambda text: (
+        text.replace(">", "&gt;").replace("  ", "&nbsp; ").replace("\n", "<br>\n")
+        if "<br>" not in text
+        else text
+    ),
+    "colour": _each_line(lambda line: f"\x1b[1;32m{line}\x1b[0m"),
+    "twice": lambda text: f"{text}\n{text}",
+}
+
+
+def matrix_text(rows):
+    """A table as nvidia-smi prints it, from rows that are lists or strings of cells."""
+    header = "\t" + "\t".join(f"GPU{index}" for index in range(len(rows)))
+    cells = [row.split() if isinstance(row, str) else row for row in rows]
+    return "\n".join([header, *("\t".join([f"GPU{index}", *row]) for index, row in enumerate(cells)), ""])
+
+
+def _rows(topology, cell):
+    devices = topology.devices
+    return [" ".join("X" if a == b else cell(topology.pair(a, b)) for b in devices) for a in devices]
+
+
+def label_rows(topology):
+    return _rows(topology, lambda pair: pair.link)
+
+
+def access_rows(topology):
+    return _rows(topology, lambda pair: str(int(pair.p2p)))
