@@ -1,0 +1,70 @@
+#include "forest.h"
+
+#include <algorithm>
+
+#include "combine.h"
+
+namespace p2ptree {
+namespace {
+
+constexpr u64 kPartialBytes = 4096;  // a branch's partial sum stays in the first-level cache
+constexpr u64 kCopyBytes = 64 << 10;  // a broadcast's source stays in the second
+
+u32 outputs_at(const Arrays& arrays, u64 offset, char** targets) {
+  u32 count = 0;
+  for (u32 rank = 0; rank < arrays.size; ++rank)
+    if (arrays.outputs[rank]) targets[count++] = arrays.outputs[rank] + offset;
+  return count;
+}
+
+void sum_piece(const Call& call, const Arrays& arrays, const std::vector<Branch>& branches, u64 offset,
+               u64 bytes, char* partials) {
+  const char* totals[kMaxDevices];  // each device's subtree, summed
+  u8 total_shifts[kMaxDevices];
+  for (u32 rank = 0; rank < arrays.size; ++rank) totals[rank] = arrays.inputs[rank] + offset, total_shifts[rank] = 0;
+
+  for (const Branch& branch : branches) {
+    const auto& [rank, shift, children] = branch;
+    const char* sources[kMaxDevices];
+    u8 shifts[kMaxDevices];
+    u32 source_count = 1;
+    sources[0] = totals[rank], shifts[0] = 0;
+    for (const u32 child : children) sources[source_count] = totals[child], shifts[source_count++] = total_shifts[child];
+
+    const bool is_root = &branch == &branches.back();
+    char* targets[kMaxDevices];
+    targets[0] = partials;
+    const u32 target_count = is_root ? outputs_at(arrays, offset, targets) : 1;
+    const Ending ending = ending_of(call, is_root, arrays.size, shift);
+    combine(call, {sources, travels_scaled(call) ? shifts : nullptr, source_count, targets, target_count, ending}, bytes);
+    if (is_root) return;
+    totals[rank] = partials, total_shifts[rank] = shift;
+    partials += kPartialBytes;
+  }
+}
+
+}  // namespace
+
+void Forest::run(const Call& call, const Arrays& arrays, u64 begin, u64 end) const {
+  if (call.collective == kBroadcast) {
+    for (u64 offset = begin; offset < end; offset += kCopyBytes) {
+      const char* source = arrays.inputs[call.root] + offset;
+      char* targets[kMaxDevices];
+      const u32 target_count = outputs_at(arrays, offset, targets);
+      combine(call, {&source, nullptr, 1, targets, target_count, {}}, std::min(kCopyBytes, end - offset));
+    }
+    return;
+  }
+  thread_local std::vector<char> partials;
+  for (const auto& [share_begin, share_end, branches] : trees_) {
+    const u64 first = std::max(begin, share_offset(call.bytes, share_begin));
+    const u64 limit = std::min(end, share_offset(call.bytes, share_end));
+    const u64 partial_bytes = (branches.size() - 1) * kPartialBytes;
+    const u64 piece = partial_bytes ? kPartialBytes : end - begin;
+    if (partials.size() < partial_bytes) partials.resize(partial_bytes);
+    for (u64 offset = first; offset < limit; offset += piece)
+      sum_piece(call, arrays, branches, offset, std::min(piece, limit - offset), partials.data());
+  }
+}
+
+}  // namespace p2ptree

@@ -1,0 +1,50 @@
+// A plan run on arrays that the worker can reach: each range is summed where it lies, in the plan's
+// order and with its roundings, so the bits are those that the lanes would give.
+#pragma once
+
+#include <tuple>
+#include <vector>
+
+#include "../tables.h"
+
+namespace p2ptree {
+
+// A device with children: its rank, its shift, and each child's rank.
+using Branch = std::tuple<u32, u32, std::vector<u32>>;
+// A share's beginning and end, and the branches, each after its children. The root is last.
+using Tree = std::tuple<u64, u64, std::vector<Branch>>;
+
+// Every device's arrays. An output is null where the collective writes none.
+struct Arrays {
+  u32 size;
+  const char* inputs[kMaxDevices];
+  char* outputs[kMaxDevices];
+};
+
+class Forest {
+ public:
+  explicit Forest(std::vector<Tree> trees) : trees_(std::move(trees)) {}
+
+  // Runs the call on the bytes [begin, end) of the arrays. Both are whole elements.
+  void run(const Call& call, const Arrays& arrays, u64 begin, u64 end) const;
+
+ private:
+  std::vector<Tree> trees_;
+};
+
+// The message sizes at which a plan gives way to the next. The last plan has no limit.
+class Ladder {
+ public:
+  explicit Ladder(std::vector<u64> limits) : limits_(std::move(limits)) {}
+
+  u32 rung_for(u64 bytes) const {
+    u32 rung = 0;
+    while (rung < limits_.size() && bytes > limits_[rung]) ++rung;
+    return rung;
+  }
+
+ private:
+  std::vector<u64> limits_;
+};
+
+}  // namespace p2ptree

@@ -1,0 +1,201 @@
+// The vector loops, with the same bits as cuda/arithmetic.cuh. P2PTREE_ISA names this build of them.
+// All helpers have internal linkage, so the linker cannot mix two instruction sets.
+#include <cstdint>
+
+#include "combine.h"
+
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
+namespace p2ptree::P2PTREE_ISA {
+namespace {
+
+#ifdef __AVX2__
+constexpr size_t kVectorBytes = 32;
+#else
+constexpr size_t kVectorBytes = 16;
+#endif
+constexpr size_t kUnroll = 4;
+constexpr size_t kBlockBytes = kUnroll * kVectorBytes;
+
+template <class T>
+using Vector __attribute__((vector_size(kVectorBytes))) = T;
+using Words = Vector<u32>;
+using Floats = Vector<float>;
+
+// A format widens a vector of stored bits into kParts vectors to compute with, and narrows them again.
+template <class T>
+struct Plain {
+  using Element = T;
+  static constexpr size_t kParts = 1;
+  static P2PTREE_INLINE void widen(Words stored, Vector<T>* parts) { parts[0] = (Vector<T>)stored; }
+  static P2PTREE_INLINE Words narrow(const Vector<T>* parts) { return (Words)parts[0]; }
+};
+
+struct Bfloat16 {
+  using Element = float;
+  static constexpr size_t kParts = 2;
+
+  static P2PTREE_INLINE void widen(Words stored, Floats* parts) {
+    parts[0] = (Floats)(stored << 16);
+    parts[1] = (Floats)(stored & 0xffff0000);
+  }
+
+  // To nearest, ties to even, in the top half of each word.
+  static P2PTREE_INLINE Words round(Floats wide) {
+    const Words bits = (Words)wide;
+    return wide == wide ? bits + 0x7fff + (bits >> 16 & 1) : Words{} + 0x7fff0000;
+  }
+
+  static P2PTREE_INLINE Words narrow(const Floats* parts) {
+    return round(parts[0]) >> 16 | (round(parts[1]) & 0xffff0000);
+  }
+};
+
+struct Float16 {
+  using Element = float;
+  static constexpr size_t kParts = 2;
+
+#ifdef __AVX2__
+  static P2PTREE_INLINE void widen(Words stored, Floats* parts) {
+    parts[0] = _mm256_cvtph_ps(_mm256_castsi256_si128((__m256i)stored));
+    parts[1] = _mm256_cvtph_ps(_mm256_extracti128_si256((__m256i)stored, 1));
+  }
+
+  static P2PTREE_INLINE Words narrow(const Floats* parts) {
+    return (Words)_mm256_set_m128i(_mm256_cvtps_ph(parts[1], _MM_FROUND_TO_NEAREST_INT),
+                                   _mm256_cvtps_ph(parts[0], _MM_FROUND_TO_NEAREST_INT));
+  }
+#else
+  static constexpr u32 kRebias = (127 - 15) << 23, kInfinity = 0x7c00;
+
+  // A float16 subnormal is a multiple of 2^-24, which is the last place of a float32 near 0.5. So
+  // adding or taking away 0.5 converts it, and the processor does the rounding.
+  static constexpr u32 kPointFive = 0x3f000000;
+
+  static P2PTREE_INLINE Floats widen_low(Words stored) {
+    const Words size = stored & 0x7fff;
+    const Words subnormal = (Words)((Floats)(size + kPointFive) - 0.5f);
+    const Words normal = (size << 13) + kRebias;
+    const Words wide = size < 0x400 ? subnormal : size < kInfinity ? normal : normal + kRebias;
+    return (Floats)(wide | (stored & 0x8000) << 16);
+  }
+
+  static P2PTREE_INLINE Words narrow_low(Floats wide) {
+    const Words size = (Words)wide & 0x7fffffff;
+    const Words subnormal = (Words)((Floats)size + 0.5f) - kPointFive;
+    const Words normal = (size - kRebias + 0xfff + (size >> 13 & 1)) >> 13;
+    const Words finite = (Floats)size < 0x1p-14f ? subnormal : normal < kInfinity ? normal : Words{} + kInfinity;
+    return (wide == wide ? finite : Words{} + 0x7fff) | ((Words)wide >> 16 & 0x8000);
+  }
+
+  static P2PTREE_INLINE void widen(Words stored, Floats* parts) {
+    parts[0] = widen_low(stored);
+    parts[1] = widen_low(stored >> 16);
+  }
+
+  static P2PTREE_INLINE Words narrow(const Floats* parts) { return narrow_low(parts[0]) | narrow_low(parts[1]) << 16; }
+#endif
+};
+
+template <Op kOp, class V>
+P2PTREE_INLINE V apply(V a, V b) {
+  if constexpr (kOp == kProd) return a * b;
+  else if constexpr (kOp == kMin) return (a != a) | (a <= b) ? a : b;
+  else if constexpr (kOp == kMax) return (a != a) | (b <= a) ? a : b;
+  else return a + b;
+}
+
+P2PTREE_INLINE float power_of_two(int exponent) {
+  const u32 bits = u32(127 + exponent) << 23;
+  float value;
+  __builtin_memcpy(&value, &bits, sizeof value);
+  return value;
+}
+
+// Bytes are divided one by one as ints, since the divisor may not fit their type.
+template <class T>
+P2PTREE_INLINE Vector<T> divide(Vector<T> sum, u32 divisor) {
+  if constexpr (sizeof(T) > 1) return sum / T(divisor);
+  for (size_t i = 0; i < kVectorBytes; ++i) sum[i] = T(int(sum[i]) / int(divisor));
+  return sum;
+}
+
+// Combines one block in registers: every source is read once and every target written once.
+// `bytes` is a constant where the block is whole.
+template <class Format, Op kOp>
+P2PTREE_INLINE void combine_block(const Combination& job, size_t offset, size_t bytes) {
+  using Element = typename Format::Element;
+  constexpr size_t kCount = kUnroll * Format::kParts;
+  constexpr bool kScales = kOp == kAvg && Format::kParts == 2;
+  const auto span = [bytes](size_t u) {
+    const size_t left = bytes > u * kVectorBytes ? bytes - u * kVectorBytes : 0;
+    return left < kVectorBytes ? left : kVectorBytes;
+  };
+  const auto load = [&](const char* source, size_t u, Vector<Element>* parts) __attribute__((always_inline)) {
+    Words stored = {};
+    if (span(u)) __builtin_memcpy(&stored, source + offset + u * kVectorBytes, span(u));
+    Format::widen(stored, parts);
+  };
+
+  Vector<Element> sum[kCount];
+#pragma GCC unroll 4
+  for (size_t u = 0; u < kUnroll; ++u) load(job.sources[0], u, sum + u * Format::kParts);
+  for (u32 s = 1; s < job.source_count; ++s) {
+#pragma GCC unroll 4
+    for (size_t u = 0; u < kUnroll; ++u) {
+      Vector<Element> parts[Format::kParts];
+      load(job.sources[s], u, parts);
+      for (size_t p = 0; p < Format::kParts; ++p) {
+        if constexpr (kScales)
+          if (job.shifts) parts[p] *= power_of_two(job.shifts[s]);
+        sum[u * Format::kParts + p] = apply<kOp>(sum[u * Format::kParts + p], parts[p]);
+      }
+    }
+  }
+
+  if constexpr (kOp == kAvg) {
+#pragma GCC unroll 8
+    for (size_t i = 0; i < kCount; ++i) {
+      if (job.ending.divisor) sum[i] = divide<Element>(sum[i], job.ending.divisor);
+      if constexpr (kScales)
+        if (job.ending.shift) sum[i] *= power_of_two(-int(job.ending.shift));
+    }
+  }
+
+  Words result[kUnroll];
+#pragma GCC unroll 4
+  for (size_t u = 0; u < kUnroll; ++u) result[u] = Format::narrow(sum + u * Format::kParts);
+  for (u32 t = 0; t < job.target_count; ++t) {
+    char* target = job.targets[t] + offset;
+#pragma GCC unroll 4
+    for (size_t u = 0; u < kUnroll; ++u) {
+      const Words stored = result[u];
+      if (span(u)) __builtin_memcpy(target + u * kVectorBytes, &stored, span(u));
+    }
+  }
+}
+
+template <class Format, Op kOp>
+void loop(const Combination& combination, size_t bytes) {
+  const Combination job = combination;  // a copy that the stores cannot alias
+  size_t offset = 0;
+  for (; offset + kBlockBytes <= bytes; offset += kBlockBytes) combine_block<Format, kOp>(job, offset, kBlockBytes);
+  if (offset < bytes) combine_block<Format, kOp>(job, offset, bytes - offset);
+}
+
+template <class Format>
+constexpr Loop kLoops[] = {loop<Format, kSum>, loop<Format, kAvg>, loop<Format, kProd>, loop<Format, kMin>,
+                           loop<Format, kMax>};
+
+}  // namespace
+
+Loop loop_for(u32 type, u32 op) {
+  static constexpr const Loop* kByType[] = {
+      kLoops<Float16>,       kLoops<Bfloat16>,       kLoops<Plain<float>>,   kLoops<Plain<double>>,
+      kLoops<Plain<int8_t>>, kLoops<Plain<uint8_t>>, kLoops<Plain<int32_t>>, kLoops<Plain<int64_t>>};
+  return kByType[type][op];
+}
+
+}  // namespace p2ptree::P2PTREE_ISA

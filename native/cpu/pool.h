@@ -1,0 +1,45 @@
+// The CPU engine within one process: threads share out a call's bytes and sum them where they lie.
+#pragma once
+
+#include <atomic>
+#include <thread>
+#include <vector>
+
+#include "forest.h"
+#include "thread.h"
+
+namespace p2ptree {
+
+// One call at a time. The caller is one of the `threads`; the others start at the first large call.
+class Pool {
+ public:
+  Pool(Ladder ladder, std::vector<Forest> forests, u32 threads)
+      : ladder_(std::move(ladder)), forests_(std::move(forests)), threads_(threads) {}
+  ~Pool() { stop(); }
+
+  void run(const Call& call, const Arrays& arrays);
+  void stop();
+
+ private:
+  void help();
+  bool take_piece(bool from_front);
+  void forget_helpers_of_parent();
+
+  const Ladder ladder_;
+  const std::vector<Forest> forests_;
+  const u32 threads_;
+  std::vector<std::thread> helpers_;
+  pid_t helpers_pid_ = 0;
+
+  // The running call. A thread reads these only while it holds a piece.
+  const Call* call_ = nullptr;
+  const Arrays* arrays_ = nullptr;
+  u64 piece_bytes_ = 0;
+
+  alignas(64) std::atomic<u64> unclaimed_{0};  // the first piece in the low half, the limit in the high half
+  std::atomic<u64> unfinished_{0};
+  std::atomic<bool> stopping_{false};
+  Bell bell_;
+};
+
+}  // namespace p2ptree

@@ -1,0 +1,181 @@
+#include "rank.h"
+
+#include <cstring>
+
+#include "combine.h"
+#include "waiter.h"
+
+namespace p2ptree {
+namespace {
+
+// Moves each step as it is given.
+class Mover : public Waiter {
+ public:
+  Mover(Member& member, const Call& call, Bell& bell, bool crowded, const Lookout& lookout)
+      : Waiter(member, call, bell, crowded, lookout), call_(call), bell_(bell) {
+    step_.lane = nullptr;
+  }
+
+  bool busy() const { return busy_; }
+  bool has_room() const { return !busy_; }
+  Step& next() { return step_; }
+  const Step& await_oldest() { return busy_ = false, step_; }
+  void signalled() { reset(), bell_.ring(); }
+
+  void start() {
+    const char* sources[kMaxDevices];
+    u8 shifts[kMaxDevices];
+    char* targets[kMaxDevices];
+    u32 source_count = 0, target_count = 0;
+    if (step_.input) sources[0] = at<char>(step_.input), shifts[source_count++] = 0;
+    for (u32 s = 0; s < step_.source_count; ++s) {
+      shifts[source_count] = step_.combines ? step_.shifts[s] : 0;
+      sources[source_count++] = at<char>(step_.sources[s]);
+    }
+    for (u32 t = 0; t < step_.target_count; ++t) {
+      char* slot = at<char>(step_.targets[t]);
+      if (slot && !(target_count && slot == targets[target_count - 1])) targets[target_count++] = slot;
+    }
+    if (step_.output) targets[target_count++] = at<char>(step_.output);
+    const u8* scaling = travels_scaled(call_) ? shifts : nullptr;
+    combine(call_, {sources, scaling, source_count, targets, target_count, step_.ending}, step_.bytes);
+    busy_ = true;
+  }
+
+ private:
+  const Call& call_;
+  Bell& bell_;
+  Step step_;
+  bool busy_ = false;
+};
+
+bool writes(const Call& call, u32 rank) {
+  return call.collective == kAllReduce || (rank == call.root) == (call.collective == kReduce);
+}
+
+}  // namespace
+
+// On the CPU a rank's posts are read from its Status, which begins with them.
+Status& Rank::status_of(u32 rank) const { return *at<Status>(at<Peer>(member_.peers)[rank].post_in); }
+
+void Rank::post(Call& call) {
+  call.number = ++member_.calls;
+  announce<Thread>(member_, call);
+  bell_.ring();
+}
+
+// With no program, this only waits for agreement.
+Outcome Rank::run_lanes(const Call& call, const Program* program, const Lookout& lookout) {
+  Mover mover(member_, call, bell_, crowded_, lookout);
+  Lane* lanes = program ? at<Lane>(program->lanes) : nullptr;
+  return Worker<Thread>(member_, call, lanes, program ? at<u64>(program->first_lanes)[1] : 0).run(mover);
+}
+
+// A call that ends in a mismatch has finished too: the rank owes its peers nothing more for it.
+Outcome Rank::conclude(const Call& call, Outcome outcome) {
+  if (outcome <= kMismatch) Thread::store_relaxed(&status_of(member_.rank).finished, call.number);
+  return outcome;
+}
+
+Outcome Rank::barrier(const Lookout& lookout) {
+  Call call = {};
+  call.collective = kBarrier;
+  post(call);
+  return conclude(call, run_lanes(call, nullptr, lookout));
+}
+
+// A rank leaves its input where all can read it, and its post is the only flag.
+Outcome Rank::run_one_shot(Call& call, const Forest& forest, const Lookout& lookout) {
+  const u64 buffer = ((member_.calls + 1) & 1) * member_.shot_bytes;
+  const Peer* peers = at<Peer>(member_.peers);
+  if (call.collective != kBroadcast || member_.rank == call.root)
+    std::memcpy(at<char>(peers[member_.rank].shot_in + buffer), at<char>(call.input), call.bytes);
+  post(call);
+  const Outcome outcome = run_lanes(call, nullptr, lookout);
+  if (outcome != kDone || !call.output) return outcome;
+
+  Arrays arrays;
+  arrays.size = member_.size;
+  for (u32 rank = 0; rank < arrays.size; ++rank) {
+    const bool own = rank == member_.rank;
+    arrays.inputs[rank] = at<char>(own ? call.input : peers[rank].shot_in + buffer);
+    arrays.outputs[rank] = own ? at<char>(call.output) : nullptr;
+  }
+  forest.run(call, arrays, 0, call.bytes);
+  return kDone;
+}
+
+bool Rank::all_in_segment(const Call& call, u64 segment) const {
+  for (u32 rank = 0; rank < member_.size; ++rank)
+    if (status_of(rank).locations[call.number & 1][0] != segment) return false;
+  return true;
+}
+
+void Rank::run_in_place(const Call& call, const Forest& forest, const Location& location) const {
+  Arrays arrays;
+  arrays.size = member_.size;
+  for (u32 rank = 0; rank < arrays.size; ++rank) {
+    const u64 offset = status_of(rank).locations[call.number & 1][1];
+    char* array = at<char>(location.first_part + rank * location.part_bytes + offset);
+    arrays.inputs[rank] = array;
+    arrays.outputs[rank] = writes(call, rank) ? array : nullptr;
+  }
+  const auto boundary = [&](u64 rank) { return share_offset(call.bytes, (rank << kShareBits) / member_.size); };
+  forest.run(call, arrays, boundary(member_.rank), boundary(member_.rank + 1));
+}
+
+Outcome Rank::run(Call call, const Location& location, const Lookout& lookout) {
+  const u32 rung = ladder_.rung_for(call.bytes);
+  const Program& program = member_.programs[rung];
+  if (call.bytes && program.order) return conclude(call, run_one_shot(call, forests_[rung], lookout));
+
+  u64* posted_location = status_of(member_.rank).locations[(member_.calls + 1) & 1];
+  posted_location[0] = location.segment, posted_location[1] = location.offset;
+  post(call);
+  if (!call.bytes || location.segment) {
+    const Outcome outcome = run_lanes(call, nullptr, lookout);
+    if (!call.bytes || outcome != kDone) return conclude(call, outcome);
+    if (all_in_segment(call, location.segment)) {
+      run_in_place(call, forests_[rung], location);
+      conclude(call, kDone);
+      return barrier(lookout);
+    }
+  }
+  return conclude(call, run_lanes(call, &program, lookout));
+}
+
+// After the first barrier nobody is pushing, and before the second nobody starts again.
+Outcome Rank::recover(const Lookout& lookout) {
+  if (const Outcome outcome = barrier(lookout)) return outcome;
+  for (const Program& program : member_.programs) {
+    for (u64 l = 0; program.lanes && l < at<u64>(program.first_lanes)[1]; ++l) {
+      const Lane& lane = at<Lane>(program.lanes)[l];
+      for (u64 s = 0; s < lane.sources; ++s) {
+        Link& link = at<Link>(lane.links)[s];
+        const u64 filled = Thread::load_acquire(at<u64>(link.watch));
+        if (filled <= link.begun) continue;
+        link.begun = link.signalled = link.seen = filled;
+        Thread::store_released(at<u64>(link.signal), filled);
+      }
+    }
+  }
+  return barrier(lookout);
+}
+
+void Rank::add_segment(u64 segment, Address first_part, u64 part_bytes) {
+  segments_[first_part + member_.rank * part_bytes] = {segment, 0, first_part, part_bytes};
+}
+
+void Rank::remove_segment(Address first_part, u64 part_bytes) {
+  segments_.erase(first_part + member_.rank * part_bytes);
+}
+
+Location Rank::locate(Address array, u64 bytes) const {
+  auto after = segments_.upper_bound(array);
+  if (after == segments_.begin()) return {};
+  auto [part, location] = *--after;
+  location.offset = array - part;
+  return location.offset + bytes <= location.part_bytes ? location : Location{};
+}
+
+}  // namespace p2ptree

@@ -1,0 +1,110 @@
+// The kernels: a collective, and the copy that fuses small arrays into one message.
+// p2ptree/runtime/cuda/kernel.py mirrors their arguments.
+#include "one_shot.cuh"
+
+namespace p2ptree {
+
+constexpr u32 kMaxThreads = 512;
+constexpr u32 kMaxMembersPerGpu = 16;
+constexpr u32 kMaxCopies = 160;  // a kernel's arguments must fit in 4 KiB
+
+struct Launch {
+  u64 bytes;
+  u32 collective, type, op, root;
+  u32 program;
+  u32 workers;  // blocks a member
+  struct {
+    Address member, input, output;
+  } members[kMaxMembersPerGpu];
+};
+
+struct Copies {
+  struct {
+    Address from, to;  // from nowhere means zeros
+    u64 bytes;
+  } items[kMaxCopies];
+};
+
+// The first warp of each block ends here, and the last to do so closes the call. The number lives on
+// the device, so that a replayed graph goes on counting.
+P2PTREE_INLINE void conclude(Member& member, const Call& call, u32 workers) {
+  if (workers > 1) {
+    if (atomicAdd(&member.workers_done, 1ull) + 1 < workers) return;
+    atomicExch(&member.workers_done, 0ull);
+  }
+  Warp::store_relaxed(&member.calls, call.number);
+  if (!Warp::load_relaxed(&member.failed)) Warp::store_relaxed(&at<Status>(member.status)->finished, call.number);
+}
+
+// A kernel never traps, which would ruin the process's CUDA context. It leaves word for the host, and
+// for the calls queued behind it.
+P2PTREE_INLINE void fail(Member& member, const Call& call, Outcome outcome) {
+  if (outcome == kDone) return;
+  Warp::store_relaxed(&member.failed, call.number);
+  Warp::store_relaxed(&at<Status>(member.status)->outcome, outcome);
+  Warp::release_fence();  // the last block sees `failed` before it would report the call finished
+}
+
+// The first warp's part of any call. A one-shot call has no lanes, so this only waits for agreement.
+P2PTREE_INLINE Outcome direct_block(Member& member, const Call& call, const Program& program, u32 worker,
+                                    Step* steps) {
+  Lane* lanes = nullptr;
+  u32 lane_count = 0;
+  if (!program.order && call.bytes) {
+    const u64* first_lanes = at<u64>(program.first_lanes);
+    lanes = at<Lane>(program.lanes) + first_lanes[worker];
+    lane_count = first_lanes[worker + 1] - first_lanes[worker];
+  }
+  Worker<Warp> lanes_worker(member, call, lanes, lane_count);
+  Dispatcher dispatcher(member, call, steps);
+  const bool needed = worker == 0 || program.order || lanes_worker.has_work();
+  const Outcome outcome = needed ? lanes_worker.run(dispatcher) : kDone;
+  if (!program.order) dispatcher.dismiss();
+  if (worker == 0 && threadIdx.x == 0) {
+    member.waited_ns += dispatcher.waited_ns();
+    Warp::store_relaxed(&at<Status>(member.status)->waited_ns, member.waited_ns);
+  }
+  return outcome;
+}
+
+extern "C" __global__ void __launch_bounds__(kMaxThreads) p2ptree_collective(const Launch launch) {
+  __shared__ Step steps[kStepsInFlight];
+  __shared__ u64 last_call, failed_call;
+  const u32 index = blockIdx.x / launch.workers, worker = blockIdx.x % launch.workers;
+  Member& member = *at<Member>(launch.members[index].member);
+  if (threadIdx.x == 0) {
+    last_call = Warp::load_relaxed(&member.calls);
+    failed_call = Warp::load_relaxed(&member.failed);
+  }
+  const Program program = member.programs[launch.program];
+  __syncthreads();
+  if (failed_call && failed_call <= last_call) return;  // an earlier call failed
+  const Call call = {last_call + 1, launch.bytes, launch.collective, launch.type, launch.op, launch.root,
+                     launch.members[index].input, launch.members[index].output};
+
+  const bool directs = threadIdx.x < kWarpSize;
+  const OneShot one_shot(member, call, worker * blockDim.x + threadIdx.x, launch.workers * blockDim.x);
+  if (directs && worker == 0) announce<Warp>(member, call);
+  if (program.order) one_shot.push();
+  if (directs && worker == 0) one_shot.restamp(program.order);
+
+  Outcome outcome = kDone;
+  if (directs) outcome = direct_block(member, call, program, worker, steps);
+  else if (!program.order) return move_steps(call, steps);
+
+  if (program.order && !__syncthreads_or(outcome)) outcome = one_shot.collect(at<u64>(program.order));
+  fail(member, call, outcome);
+  if (program.order) __syncthreads();
+  if (threadIdx.x == 0) conclude(member, call, launch.workers);
+}
+
+// `blocks` blocks work on each item.
+extern "C" __global__ void __launch_bounds__(kMaxThreads) p2ptree_copy(const Copies copies, u32 blocks) {
+  const u32 index = blockIdx.x / blocks;
+  const Address from = copies.items[index].from, to = copies.items[index].to;
+  const u32 bytes = copies.items[index].bytes, stride = blocks * blockDim.x * kPackBytes;
+  for (u32 offset = (blockIdx.x % blocks * blockDim.x + threadIdx.x) * kPackBytes; offset < bytes; offset += stride)
+    store_user(to + offset, bytes - offset, from ? load_user(from + offset, bytes - offset) : Pack{});
+}
+
+}  // namespace p2ptree

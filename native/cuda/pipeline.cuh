@@ -1,0 +1,140 @@
+// A block running lanes. Its first warp polls and signals while the other warps move data:
+//
+//   first warp    poll, begin 0 | poll, begin 1 | ...... | signal 0, poll, begin 2 | signal 1, ...
+//   other warps                 | move 0                 | move 1                  | move 2
+#pragma once
+
+#include "../protocol.h"
+#include "arithmetic.cuh"
+
+namespace p2ptree {
+
+constexpr u32 kStepsInFlight = 2;
+constexpr int kPacksInFlight = 4;  // loads that each thread issues before it uses the first
+constexpr u32 kPollsPerLook = 256;  // a look at the abort word crosses PCIe
+
+// Barrier 0 is __syncthreads. These order shared and global memory between the two groups of warps.
+constexpr u32 kBegunBarriers = 1, kMovedBarriers = kBegunBarriers + kStepsInFlight;
+
+// Named by literals: a barrier in a register would make the block reserve all sixteen.
+template <u32 kFirst>
+P2PTREE_INLINE void arrive(u32 step) {
+  __syncwarp();
+  if (step % kStepsInFlight) asm volatile("bar.arrive %0, %1;" ::"n"(kFirst + 1), "r"(blockDim.x) : "memory");
+  else asm volatile("bar.arrive %0, %1;" ::"n"(kFirst), "r"(blockDim.x) : "memory");
+}
+
+template <u32 kFirst>
+P2PTREE_INLINE void await(u32 step) {
+  __syncwarp();
+  if (step % kStepsInFlight) asm volatile("bar.sync %0, %1;" ::"n"(kFirst + 1), "r"(blockDim.x) : "memory");
+  else asm volatile("bar.sync %0, %1;" ::"n"(kFirst), "r"(blockDim.x) : "memory");
+}
+
+// Bounds one thread's wait.
+class Patience {
+ public:
+  P2PTREE_INLINE Patience(const Member& member, const Call& call) : member_(member), call_(call) {}
+  P2PTREE_INLINE void reset() { polls_ = 0; }
+
+  P2PTREE_INLINE Outcome spend() {
+    if (polls_++ == 0) since_ns_ = Warp::now_ns();
+    return polls_ % kPollsPerLook ? kDone : overdue<Warp>(member_, call_, since_ns_);
+  }
+
+ private:
+  const Member& member_;
+  const Call& call_;
+  u64 polls_ = 0, since_ns_ = 0;
+};
+
+// The first warp's side of the pipeline.
+class Dispatcher {
+ public:
+  P2PTREE_INLINE Dispatcher(const Member& member, const Call& call, Step* steps)
+      : patience_(member, call), steps_(steps), started_ns_(Warp::now_ns()) {}
+
+  P2PTREE_INLINE bool busy() const { return begun_ != moved_; }
+  P2PTREE_INLINE bool has_room() const { return begun_ - moved_ < kStepsInFlight; }
+  P2PTREE_INLINE Step& next() { return steps_[begun_ % kStepsInFlight]; }
+  P2PTREE_INLINE void start() { arrive<kBegunBarriers>(begun_++); }
+  P2PTREE_INLINE void signalled() { patience_.reset(); }
+  P2PTREE_INLINE u64 waited_ns() const { return waited_ns_; }
+
+  P2PTREE_INLINE const Step& await_oldest() {
+    await<kMovedBarriers>(moved_);
+    return steps_[moved_++ % kStepsInFlight];
+  }
+
+  P2PTREE_INLINE void all_arrived() {
+    patience_.reset();
+    waited_ns_ = Warp::now_ns() - started_ns_;
+  }
+
+  P2PTREE_INLINE Outcome idle() {
+    return Outcome(__shfl_sync(kWholeWarp, threadIdx.x == 0 ? patience_.spend() : kDone, 0));
+  }
+
+  // An empty step sends the other warps home.
+  P2PTREE_INLINE void dismiss() {
+    if (threadIdx.x == 0) next().bytes = 0;
+    start();
+  }
+
+ private:
+  Patience patience_;
+  Step* steps_;
+  u32 begun_ = 0, moved_ = 0;
+  u64 started_ns_, waited_ns_ = 0;
+};
+
+// Moves the packs at `offset`, `offset + stride`, ... Each is read once and written once a target.
+P2PTREE_INLINE void move_packs(const Call& call, const Step& step, u32 offset, u32 stride) {
+  const u32 bytes = step.bytes;
+  const auto each_pack = [=](auto act) {
+#pragma unroll
+    for (int p = 0; p < kPacksInFlight; ++p)
+      if (offset + p * stride < bytes) act(p, offset + p * stride);
+  };
+  Pack packs[kPacksInFlight] = {};
+  const auto load_slot = [&](Address slot) { each_pack([&](int p, u32 at) { packs[p] = load_pack(slot + at); }); };
+  const auto store_slot = [&](Address slot) { each_pack([&](int p, u32 at) { store_pack(slot + at, packs[p]); }); };
+  const auto whole_packs = [=](Address array) { return (array | bytes) % kPackBytes == 0; };
+
+  const Address input = step.input, output = step.output;
+  if (!input || whole_packs(input)) load_slot(input ? input : step.sources[0]);
+  else each_pack([&](int p, u32 at) { packs[p] = load_user(input + at, bytes - at); });
+
+  if (step.combines) {
+    Sum<kPacksInFlight> sum(call, packs);
+#pragma unroll 1
+    for (u32 s = 0; s < step.source_count; ++s) {
+      load_slot(step.sources[s]);
+      sum.add(packs, step.shifts[s]);
+    }
+    sum.end(step.ending, packs);
+  }
+
+#pragma unroll 1
+  for (u32 t = 0; t < step.target_count; ++t)
+    if (const Address slot = step.targets[t]) store_slot(slot);
+  if (!output) return;
+  if (whole_packs(output)) store_slot(output);
+  else each_pack([&](int p, u32 at) { store_user(output + at, bytes - at, packs[p]); });
+}
+
+// The other warps' side of the pipeline.
+P2PTREE_INLINE void move_steps(const Call& call, const Step* steps) {
+  const u32 stride = (blockDim.x - kWarpSize) * kPackBytes;
+  for (u32 number = 0;; ++number) {
+    await<kBegunBarriers>(number);
+    const Step& step = steps[number % kStepsInFlight];
+    if (step.bytes == 0) return;
+#pragma unroll 1
+    for (u32 offset = (threadIdx.x - kWarpSize) * kPackBytes; offset < step.bytes; offset += kPacksInFlight * stride)
+      move_packs(call, step, offset, stride);
+    arrive<kMovedBarriers>(number);
+  }
+}
+
+}  // namespace p2ptree

@@ -1,0 +1,134 @@
+// The tables that a plan compiles to, and the records that devices exchange.
+// p2ptree/runtime/tables.py mirrors this file. Every field is 64 bits, so there is no padding to agree on.
+#pragma once
+
+#ifdef __CUDACC__
+#define P2PTREE_INLINE __device__ __forceinline__
+#else
+#define P2PTREE_INLINE inline __attribute__((always_inline))
+#endif
+
+namespace p2ptree {
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using Address = u64;  // 0 means none
+
+constexpr u32 kMaxDevices = 128;
+constexpr u32 kMaxPrograms = 5;
+constexpr u32 kSlots = 4;       // in a ring
+constexpr u32 kShareBits = 24;  // a tree's share is a range of [0, 2^kShareBits]
+constexpr u64 kGrainBytes = 128;  // trees and chunks begin on cache lines
+
+enum Collective : u32 { kAllReduce, kReduce, kBroadcast, kBarrier, kHostCall, kInvalid };
+enum Type : u32 { kFloat16, kBfloat16, kFloat32, kFloat64, kInt8, kUint8, kInt32, kInt64 };
+enum Op : u32 { kSum, kAvg, kProd, kMin, kMax };
+enum Outcome : u32 { kDone, kMismatch, kTimeout, kAborted };
+enum Role : u64 { kUp, kRoot, kDown };
+
+// What a call is. Each word has half of the description and the low half of the call's number, so
+// it is valid by itself and needs no fence. A device can be one call ahead, so posts come in twos.
+struct Post {
+  u64 words[2];
+};
+
+// A device's record in host memory, which every device and process of the job can read.
+struct Status {
+  Post posts[2];
+  u64 locations[2][2];  // CPU: the shared segment that holds the call's array, and the offset in it
+  u64 finished;         // the last call that completed
+  u64 waited_ns;        // for other devices to arrive, over all calls
+  u64 abort_from;       // the host's order to give up this call and later ones
+  u64 outcome;
+  u64 awaited;  // after a timeout, one more than the rank at the end of a stalled link
+  u64 heartbeat_ns;
+  u64 detached;
+  u64 unused;
+  char note[384];
+};
+
+// One end of a tree edge, in one direction.
+struct Link {
+  Address ring;
+  Address watch;   // the flag that this end polls: slots filled for a source, slots freed for a target
+  Address signal;  // the other end's `watch`
+  u64 peer;
+  u64 upward;
+  u64 restarts;  // the ring serves all of a lane's targets, so each call starts at its first slot
+  u64 shift;     // ceil(log2(devices below the edge))
+  u64 below[kMaxDevices / 64];
+  u64 begun, signalled, seen;  // counters that only grow
+};
+
+// One device's part, in one direction, of one slice of a tree. Slices take the tree's chunks in turn.
+struct Lane {
+  Address links;  // sources, then targets
+  u64 sources, targets;
+  u64 role;
+  u64 shift;  // ceil(log2(devices in this one's subtree))
+  u64 share_begin, share_end;
+  u64 slice, slices;
+  u64 least_chunk_bytes, slot_bytes;
+  u64 cursor, limit, chunk_bytes, chunks;  // of the running call
+};
+
+// A compiled plan: lanes by worker or, for a one-shot plan, the ranks in the order of adding.
+struct Program {
+  Address lanes;
+  Address first_lanes;  // one a worker, and one more
+  Address order;
+};
+
+// How to reach another device, whatever the plan.
+struct Peer {
+  Address post_out;  // none if the peer reads this device's Status
+  Address post_in;
+  Address shot_out, shot_in;  // two one-shot buffers each way
+};
+
+// A device of the plan.
+struct Member {
+  u64 rank, size;
+  Address status;
+  Address peers;
+  u64 shot_bytes;  // the largest one-shot message
+  u64 timeout_ns;
+  u64 calls, failed, workers_done, waited_ns;
+  Program programs[kMaxPrograms];
+};
+
+struct Call {
+  u64 number;
+  u64 bytes;
+  u32 collective, type, op, root;
+  Address input, output;
+};
+
+template <class T>
+P2PTREE_INLINE T* at(Address address) {
+  return reinterpret_cast<T*>(address);
+}
+
+// Where the share that begins at `share` begins in a message. Both engines cut a message here.
+P2PTREE_INLINE u64 share_offset(u64 bytes, u64 share) {
+  const u64 offset = (((bytes + kGrainBytes - 1) / kGrainBytes * share) >> kShareBits) * kGrainBytes;
+  return offset < bytes ? offset : bytes;
+}
+
+// A float16 average travels divided by 2^shift, which is exact and keeps a partial sum in range.
+P2PTREE_INLINE bool travels_scaled(const Call& call) { return call.type == kFloat16 && call.op == kAvg; }
+
+// How a device turns its sum into what it sends or stores.
+struct Ending {
+  u32 divisor;  // 0 for none
+  u32 shift;
+};
+
+P2PTREE_INLINE Ending ending_of(const Call& call, bool is_root, u64 size, u64 shift) {
+  if (is_root) return {call.op == kAvg ? u32(size) : 0u, 0u};
+  return {0u, travels_scaled(call) ? u32(shift) : 0u};
+}
+
+}  // namespace p2ptree
