@@ -1,0 +1,1 @@
+"""What people read about a machine and its plans: text, a picture and a page."""

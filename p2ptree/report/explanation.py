@@ -1,0 +1,112 @@
+"""A plan in plain words: its rounds, why pairs fall back, how fast it is, and what limits it."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from p2ptree.planning import Edge, Plan
+from p2ptree.planning.wires import Wires
+from p2ptree.report import words
+from p2ptree.report.findings import is_assumed
+from p2ptree.topology import Pair, Topology
+
+# The planner stops within this much of its bound.
+_OPTIMAL = 0.99
+
+
+class Round(NamedTuple):
+    number: int
+    edges: tuple[Edge, ...]
+    waiting: tuple[int, ...]  # devices that still hold a sum and are in no pair
+
+
+def rounds(pairing: Plan) -> list[Round]:
+    surviving = set(pairing.devices)
+    found = []
+    edges = sorted(pairing.trees[0].edges, key=lambda edge: edge.parent)
+    for number in sorted({edge.round for edge in edges if edge.round is not None}):
+        paired = tuple(edge for edge in edges if edge.round == number)
+        surviving -= {edge.child for edge in paired}
+        found.append(Round(number, paired, tuple(sorted(surviving - {edge.parent for edge in paired}))))
+    return found
+
+
+def arrows(edges: Iterable[Edge]) -> str:
+    """As in "0<-1 2<-3": each child's sum goes to its parent."""
+    return " ".join(f"{edge.parent}<-{edge.child}" for edge in edges)
+
+
+def shape(plan: Plan) -> str:
+    """What kind of plan it is, as a noun phrase."""
+    if len(plan.devices) == 1:
+        return "one GPU alone"
+    if plan.one_shot:
+        return "one-shot"
+    if plan.algorithm == "pairing":
+        return f"pairing in {words.counted(len(rounds(plan)), 'round')}"
+    return f"forest of {words.counted(len(plan.trees), 'tree')}"
+
+
+def bandwidth(plan: Plan) -> str:
+    count = len(plan.devices)
+    if count == 1:
+        return "One GPU has nothing to reduce with, so no data moves."
+    algbw, bound = plan.algbw_bytes_per_s, plan.bound_bytes_per_s
+    text = f"{words.rate(algbw)} (bus bandwidth {words.rate(algbw * 2 * (count - 1) / count)})"
+    if algbw < _OPTIMAL * bound:
+        return f"{text}, {algbw / bound:.0%} of the {words.rate(bound)} that the best forest can reach."
+    by_nvlink = all(edge.via == "nvlink" for tree in plan.trees for edge in tree.edges) and not plan.hybrid
+    return f"{text}. No forest on these {'NVLinks' if by_nvlink else 'wires'} can do better."
+
+
+def limit(wires: Wires, plan: Plan) -> str:
+    """Empty for one device."""
+    wire = wires.limit(plan)
+    if wire is None:
+        return ""
+    load = wires.loads(plan)[wire]
+    carried = "the whole array" if round(load, 2) == 1 else f"{words.figure(load)} times the array"
+    text = (
+        f"The limit is {wires.describe(wire)} ({words.rate(wires.capacity[wire])}), "
+        f"which carries {carried} each way."
+    )
+    others = len(wires.limits(plan)) - 1
+    return f"{text} {words.counted(others, 'other wire is', 'other wires are')} as busy." if others else text
+
+
+def fallbacks(topology: Topology, plan: Plan) -> list[str]:
+    """Why edges take a worse route than this machine's best. A plan without such edges has none."""
+    has_nvlink = any(pair.nvlinks for pair in topology.pairs)
+    routes = {
+        (edge.via, topology.pair(edge.parent, edge.child)) for tree in plan.trees for edge in tree.edges
+    }
+    by_cause: dict[tuple[str, str], list[Pair]] = defaultdict(list)
+    for via, pair in sorted(routes, key=lambda route: (route[0], route[1].a, route[1].b)):
+        if via == "host":
+            by_cause["through host memory", _why_by_host(plan, pair)].append(pair)
+        elif via == "pcie" and has_nvlink and not plan.hybrid:
+            by_cause["over PCIe", "there is no NVLink between them"].append(pair)
+    sentences = []
+    for (route, cause), pairs in by_cause.items():
+        named = words.pairs_among(pairs, topology.pairs)
+        sentences.append(f"{named[0].upper()}{named[1:]} go {route}: {cause}.")
+    return sentences
+
+
+def _why_by_host(plan: Plan, pair: Pair) -> str:
+    if not pair.p2p:
+        reason = pair.reason or "there is no peer access"
+        return f"peer access is assumed to be absent, as {reason}" if _cites_level(pair) else reason
+    if (pair.a, pair.b) not in plan.peers:
+        return "a GPU can have only eight peers"
+    return "that route is the quicker one here"
+
+
+def _cites_level(pair: Pair) -> bool:
+    return is_assumed(pair) and "P2P level" in (pair.reason or "")
+
+
+def routes(edges: Iterable[Edge]) -> str:
+    """As in "4 by NVLink and 1 by host memory"."""
+    counts = Counter(edge.via for edge in edges)
+    return words.joined([f"{counts[via]} by {name}" for via, name in words.ROUTES.items() if via in counts])

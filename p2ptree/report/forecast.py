@@ -1,0 +1,73 @@
+"""A plan together with the answers about it: its time, its limit, and what a change would bring."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from p2ptree.planning import Plan, Rung, advise, ladder
+from p2ptree.planning.cost import Timing
+from p2ptree.planning.wires import Wires
+from p2ptree.report import explanation
+from p2ptree.topology import Topology
+
+_SAMPLE_NBYTES = (1 << 10, 1 << 20, 64 << 20, 1 << 30)
+
+
+class Prediction(NamedTuple):
+    nbytes: int
+    time_s: float
+    plan: Plan
+
+    @property
+    def algbw_bytes_per_s(self) -> float:
+        return self.nbytes / self.time_s
+
+
+@dataclass(frozen=True)
+class Forecast:
+    topology: Topology  # only the chosen GPUs
+    wires: Wires
+    plan: Plan
+    nbytes: int | None
+    predictions: tuple[Prediction, ...]  # for `nbytes`, or else for a few usual sizes; none for one GPU
+    advice: tuple[str, ...]
+
+    def to_dict(self) -> dict[str, Any]:
+        """The plan's own document, which `load_plan` reads, with the answers as further keys."""
+        wire = self.wires.limit(self.plan)
+        return {
+            **self.plan.to_dict(),
+            "numbering": self.topology.numbering,
+            "limit": wire and {"wire": list(wire), "description": self.wires.describe(wire)},
+            "fallbacks": explanation.fallbacks(self.topology, self.plan),
+            "predictions": [
+                {"bytes": each.nbytes, "time_s": each.time_s, "algorithm": each.plan.algorithm}
+                for each in self.predictions
+            ],
+            "advice": list(self.advice),
+        }
+
+
+def forecast(
+    machine: Topology,
+    devices: Sequence[int] | None = None,
+    algorithm: str = "auto",
+    nbytes: int | None = None,
+    hybrid: bool = False,
+) -> Forecast:
+    rungs = ladder(machine, devices, algorithm, hybrid)
+    plan = rungs[-1].plan if nbytes is None else _plan_for(rungs, nbytes)
+    topology = machine.subset(plan.devices)
+    # The whole machine's wires, since GPUs that are left out can tell how wide a shared one is.
+    wires = Wires(machine)
+    sizes = () if len(plan.devices) == 1 else _SAMPLE_NBYTES if nbytes is None else (nbytes,)
+    predictions = []
+    for size in sizes:
+        chosen = _plan_for(rungs, size)
+        predictions.append(Prediction(size, float(Timing(wires, chosen).seconds([size])[0]), chosen))
+    advice = advise(machine, plan.devices, algorithm, hybrid)
+    return Forecast(topology, wires, plan, nbytes, tuple(predictions), tuple(advice))
+
+
+def _plan_for(rungs: Sequence[Rung], nbytes: int) -> Plan:
+    return next(rung.plan for rung in rungs if rung.max_nbytes is None or nbytes <= rung.max_nbytes)

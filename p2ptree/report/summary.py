@@ -1,0 +1,43 @@
+"""Everything that a report says, worked out once for the text, the picture and the page."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from p2ptree.planning import Plan, plan
+from p2ptree.report.findings import Finding, findings
+from p2ptree.report.forecast import Forecast, forecast
+from p2ptree.report.heading import Heading, heading
+from p2ptree.topology import Topology
+
+
+@dataclass(frozen=True)
+class Summary:
+    heading: Heading
+    topology: Topology  # only the chosen GPUs
+    pairing: Plan
+    best: Forecast
+    findings: tuple[Finding, ...]
+
+    def to_dict(self) -> dict[str, Any]:
+        """The topology's own document, which `load` reads back whole, with the rest as further keys."""
+        return {
+            **self.topology.to_dict(),
+            "pairing": self.pairing.to_dict(),
+            "plan": self.best.to_dict(),
+            "findings": [finding._asdict() for finding in self.findings],
+        }
+
+
+def summarise(
+    machine: Topology, devices: Sequence[int] | None = None, sources: Sequence[str] = ()
+) -> Summary:
+    """`sources` name the machine and go into commands to paste; with none, it is this machine."""
+    best = forecast(machine, devices)
+    return Summary(
+        heading(best.topology, sources),
+        best.topology,
+        plan(machine, devices, "pairing"),
+        best,
+        tuple(findings(best.topology, sources)),
+    )

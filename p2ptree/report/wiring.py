@@ -1,0 +1,165 @@
+"""A machine's wiring as text: the PCIe tree and the matrix of links."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import combinations
+
+from p2ptree.report import words
+from p2ptree.report.findings import is_assumed
+from p2ptree.report.terminal import definitions, paragraph, table
+from p2ptree.topology import Gpu, Pair, Topology
+from p2ptree.topology.wording import printable
+
+# Beyond this, a line for each GPU and a cell for each pair are more than anyone reads.
+MOST_GPUS_IN_FULL = 16
+
+_LABELS = {
+    "NV#": "a bundle of # NVLinks",
+    "PSB": "one board",
+    "PIX": "one PCIe switch",
+    "PXB": "several PCIe switches",
+    "PHB": "one CPU's host bridge",
+    "NODE": "one CPU, across host bridges",
+    "SYS": "across CPU nodes",
+}
+_LONGEST_NAME = 32
+
+
+def tree_lines(topology: Topology, width: int) -> list[str]:
+    cpus = _below(topology.gpus, 0)
+    if len(topology.gpus) > MOST_GPUS_IN_FULL:
+        lines = _abridged_tree(topology, width)
+    else:
+        rows = []
+        for cpu, gpus in cpus.items():
+            rows.append((str(cpu), "", "", ""))
+            rows += _branches(topology, gpus, 1, "")
+        lines = table(rows, "<<<<")
+    if len(cpus) > 1:
+        lines += paragraph(f"Between CPU nodes: {words.rate(topology.socket_bytes_per_s)}.", width)
+    ports: dict[float, list[int]] = {}
+    for device in topology.devices:
+        ports.setdefault(topology.port_bytes_per_s(device), []).append(device)
+    for speed, devices in ports.items():
+        if speed:
+            lines += paragraph(f"NVSwitch ports: {words.rate(speed)} for {words.gpus(devices)}.", width)
+    return lines
+
+
+def _below(gpus: Sequence[Gpu], depth: int) -> dict[str | int, list[Gpu]]:
+    """The nodes at a depth of the PCIe tree, each with the GPUs under it. A GPU's node is its index."""
+    nodes: dict[str | int, list[Gpu]] = {}
+    for gpu in gpus:
+        nodes.setdefault((*gpu.above, gpu.index)[depth], []).append(gpu)
+    return nodes
+
+
+def _branches(topology: Topology, gpus: Sequence[Gpu], depth: int, stem: str) -> Iterator[tuple[str, ...]]:
+    nodes = _below(gpus, depth)
+    for position, (node, below) in enumerate(nodes.items(), 1):
+        fork, onward = ("└─", "   ") if position == len(nodes) else ("├─", "│  ")
+        speed = words.rate(topology.pcie_bytes_per_s(node))
+        if isinstance(node, int):
+            gpu = below[0]
+            yield f"{stem}{fork} GPU {node}", speed, printable(gpu.name or "", _LONGEST_NAME), details(gpu)
+        else:
+            yield f"{stem}{fork} PCIe switch", speed, "", ""
+            yield from _branches(topology, below, depth + 1, stem + onward)
+
+
+def details(gpu: Gpu) -> str:
+    """What tells this card from others of its model."""
+    facts = (
+        gpu.bus_id and printable(gpu.bus_id, 16),
+        gpu.pcie_generation and f"Gen{gpu.pcie_generation}",
+        gpu.pcie_width and f"x{gpu.pcie_width}",
+        gpu.board is not None and f"board {gpu.board}",
+        gpu.smi_index not in (None, gpu.index) and f"nvidia-smi's {gpu.smi_index}",
+    )
+    return " ".join(fact for fact in facts if isinstance(fact, str))
+
+
+def _abridged_tree(topology: Topology, width: int) -> list[str]:
+    """A line for each kind of CPU node, however many there are of it."""
+    kinds: dict[tuple[int, int, str], list[str]] = {}
+    devices: dict[tuple[int, int, str], list[int]] = {}
+    for cpu, gpus in _below(topology.gpus, 0).items():
+        speeds = sorted({topology.pcie_bytes_per_s(gpu.index) for gpu in gpus})
+        switches = {switch for gpu in gpus for switch in gpu.above[1:]}
+        kind = len(gpus), len(switches), " to ".join(map(words.rate, sorted({speeds[0], speeds[-1]})))
+        kinds.setdefault(kind, []).append(str(cpu))
+        devices.setdefault(kind, []).extend(gpu.index for gpu in gpus)
+    entries = []
+    for kind, cpus in kinds.items():
+        count, switch_count, speed = kind
+        behind = f" behind {words.counted(switch_count, 'PCIe switch', 'PCIe switches')}" * bool(switch_count)
+        text = f"{words.counted(count, 'GPU')}{' each' * (len(cpus) > 1)}{behind}, at {speed}"
+        term = cpus[0] if len(cpus) == 1 else f"{len(cpus)} CPU nodes"
+        entries.append((term, f"{text}: {words.gpus(sorted(devices[kind]))}."))
+    return definitions(entries, width)
+
+
+def mark(pair: Pair) -> str:
+    """The sign after a pair's label. See `legend`."""
+    if pair.corrupt:
+        return "!"
+    return "" if pair.p2p else "?" if is_assumed(pair) else "*"
+
+
+def legend(topology: Topology) -> list[tuple[str, str]]:
+    """The meaning of each label and sign that the matrix uses."""
+    labels = {"NV#" if pair.nvlinks else pair.link for pair in topology.pairs}
+    marks = {mark(pair) for pair in topology.pairs}
+    signs = {"*": "no peer access", "?": "assumed to have no peer access", "!": "failed a data test"}
+    return [
+        *((label, meaning) for label, meaning in _LABELS.items() if label in labels),
+        *((sign, meaning) for sign, meaning in signs.items() if sign in marks),
+    ]
+
+
+def access(topology: Topology) -> str:
+    """How many pairs have peer access, and how that is known."""
+    known = Counter(pair.evidence for pair in topology.pairs if pair.p2p)
+    how = {"verified": "verified by a data test", "reported": "reported", "assumed": "assumed"}
+    total = f"Peer access: {known.total()} of {words.counted(len(topology.pairs), 'pair')}"
+    parts = [f"{known[evidence]} " * (len(known) > 1) + how[evidence] for evidence in sorted(known)]
+    return f"{total} ({', '.join(parts)})." if parts else f"{total}."
+
+
+def label_counts(topology: Topology) -> list[tuple[str, str]]:
+    """What stands in for the matrix on a large machine."""
+    kinds: dict[str, list[Pair]] = {}
+    for pair in topology.pairs:
+        kinds.setdefault(pair.link + mark(pair), []).append(pair)
+    return [(label, words.pairs_among(pairs, topology.pairs)) for label, pairs in kinds.items()]
+
+
+def link_lines(topology: Topology, width: int) -> list[str]:
+    if not topology.pairs:
+        return []
+    if len(topology.gpus) > MOST_GPUS_IN_FULL:
+        lines = definitions(label_counts(topology), width)
+    else:
+        lines = _matrix(topology, width)
+    key = "; ".join(f"{sign} {meaning}" for sign, meaning in legend(topology))
+    return [*lines, *paragraph(f"{key}.", width), *paragraph(access(topology), width)]
+
+
+def _matrix(topology: Topology, width: int) -> list[str]:
+    """In two blocks of columns where one would be too wide."""
+    devices = topology.devices
+    cells = {(device, device): "X" for device in devices}
+    for a, b in combinations(devices, 2):
+        cells[a, b] = cells[b, a] = topology.pair(a, b).link + mark(topology.pair(a, b))
+    cell_width = max(map(len, [*cells.values(), *map(str, devices)]))
+
+    def block(columns: Sequence[int], gap: str) -> list[str]:
+        rows = [["", *(f"{b:<{cell_width}}" for b in columns)]]
+        rows += [[str(a), *(cells[a, b] for b in columns)] for a in devices]
+        return table(rows, ">" + "<" * len(columns), gap)
+
+    for gap in ("  ", " "):
+        if max(map(len, lines := block(devices, gap))) <= width:
+            return lines
+    half = (len(devices) + 1) // 2
+    return [*block(devices[:half], " "), "", *block(devices[half:], " ")]

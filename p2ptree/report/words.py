@@ -1,0 +1,67 @@
+"""Figures and lists as a reader would write them."""
+
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+
+from p2ptree.topology import Pair
+
+ROUTES = {"nvlink": "NVLink", "pcie": "PCIe peer access", "host": "host memory"}
+
+_MOST_PAIRS_NAMED = 12
+
+
+def figure(value: float) -> str:
+    """To three digits, and never with an exponent."""
+    return f"{value:.0f}" if value >= 100 else f"{value:.3g}" if value >= 0.001 else f"{value:.3f}"
+
+
+def rate(bytes_per_s: float) -> str:
+    return f"{figure(bytes_per_s / 1e9)} GB/s"
+
+
+def size(nbytes: int) -> str:
+    for shift, unit in ((40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")):
+        if nbytes >> shift:
+            return f"{figure(nbytes / (1 << shift))} {unit}"
+    return f"{nbytes} B"
+
+
+def duration(time_s: float) -> str:
+    for scale, unit in ((1.0, "s"), (1e-3, "ms")):
+        if time_s >= scale:
+            return f"{figure(time_s / scale)} {unit}"
+    return f"{figure(time_s / 1e-6)} us"
+
+
+def counted(count: int, noun: str, plural: str | None = None) -> str:
+    return f"{count} {noun if count == 1 else plural or noun + 's'}"
+
+
+def joined(words: Sequence[str]) -> str:
+    """As in "a, b and c"."""
+    return " and ".join(filter(None, (", ".join(words[:-1]), *words[-1:])))
+
+
+def numbers(devices: Iterable[int]) -> str:
+    """As --devices takes them, with a run of four or more as a range: "0-3,6,7"."""
+    runs = ([device for _, device in run] for _, run in groupby(enumerate(devices), lambda at: at[1] - at[0]))
+    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 3 else ",".join(map(str, run)) for run in runs)
+
+
+def gpus(devices: Sequence[int]) -> str:
+    return f"GPU{'s' * (len(devices) > 1)} {numbers(devices)}"
+
+
+def pairs_among(pairs: Sequence[Pair], every: Sequence[Pair]) -> str:
+    """Names some of a machine's pairs: one by one if they are few, and else by their labels."""
+    if len(pairs) == 1:
+        return f"GPUs {pairs[0].a} and {pairs[0].b}"
+    if len(pairs) == len(every):
+        return f"all {len(pairs)} pairs"
+    labels = sorted({pair.link for pair in pairs})
+    if len(pairs) > 4 and len(pairs) == sum(pair.link in labels for pair in every):
+        return f"the {len(pairs)} {joined(labels)} pairs"
+    names = [f"{pair.a}-{pair.b}" for pair in pairs[:_MOST_PAIRS_NAMED]]
+    if len(pairs) > len(names):
+        names.append(f"{len(pairs) - len(names)} more")
+    return f"pairs {joined(names)}"
