@@ -8,7 +8,7 @@ MAX_GPU_INDEX = 9999
 MAX_NVLINKS = 99
 MAX_DEPTH = 32  # of XML elements, and of the switches above a GPU
 MAX_XML_ELEMENTS = 100_000
-MAX_SECTIONS = 1000  # matrices and test results in one input
+MAX_SECTIONS = 300  # matrices and test results in one input
 MAX_NAME_LENGTH = 200
 
 

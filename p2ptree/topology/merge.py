@@ -172,9 +172,9 @@ def _with_access(topology: Topology, observations: Sequence[Observation]) -> Top
                 disputes[tuple(sorted(speakers[key])), pair.p2p].append(key)
         pairs.append(pair)
     notes = [
-        f"The inputs contradict each other on peer access for pairs {listed_pairs(keys)} (see {' and '.join(kinds)}). "
-        f"It is taken to be {'present' if p2p else 'absent'}: a data test outranks CUDA's answer, which outranks "
-        "nvidia-smi's, and between equals a refusal wins."
+        f"The inputs contradict each other on peer access for pairs {listed_pairs(keys)} "
+        f"(see {' and '.join(kinds)}). It is taken to be {'present' if p2p else 'absent'}: a data test "
+        "outranks CUDA's answer, which outranks nvidia-smi's, and between equals a refusal wins."
         for (kinds, p2p), keys in disputes.items()
     ]
     return _noting(replace(topology, pairs=tuple(pairs)), notes)

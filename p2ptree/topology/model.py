@@ -63,7 +63,7 @@ class Topology(msgspec.Struct, frozen=True, dict=True, cache_hash=True):
     def gpu(self, index: int) -> Gpu:
         if index not in self._gpus:
             raise InputError(
-                f"unknown device {printable(repr(index), 40)}: this machine's devices are {listed(self.devices)}."
+                f"unknown device {printable(repr(index), 40)}: choose from {listed(self.devices)}."
             )
         return self._gpus[index]
 

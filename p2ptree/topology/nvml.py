@@ -19,7 +19,7 @@ class Answer(NamedTuple):
 
 
 class Nvml:
-    """NVML, started for the length of a `with` block. If it cannot start, `start` says why and queries fail."""
+    """NVML, started for a `with` block. If it cannot start, `start` says why and queries fail."""
 
     def __init__(self) -> None:
         import pynvml
@@ -70,7 +70,7 @@ class Nvml:
             return None
 
     def devices(self) -> list[Answer]:
-        """Each GPU's handle by nvidia-smi's index, or why there is none. CUDA_VISIBLE_DEVICES plays no part."""
+        """Each GPU's handle by nvidia-smi's index, or why there is none, whatever CUDA may see."""
         answers = []
         for index in range(self.call("nvmlDeviceGetCount").value or 0):
             answer = self.call("nvmlDeviceGetHandleByIndex", index)

@@ -58,11 +58,9 @@ class Gpu(Struct, frozen=True, omit_defaults=True):
 
     def filled_from(self, other: "Gpu") -> "Gpu":
         """This GPU, with the other's facts where it has none of its own."""
-        blank, theirs = asdict(Gpu(self.index)), asdict(other)
-        del blank["index"]
-        return replace(
-            self, **{key: theirs[key] for key, nothing in blank.items() if getattr(self, key) == nothing}
-        )
+        theirs = asdict(other)
+        lacking = (key for key, value in asdict(self).items() if value in (None, (), UNKNOWN))
+        return replace(self, **{key: theirs[key] for key in lacking})
 
 
 class Pair(Struct, frozen=True, omit_defaults=True):

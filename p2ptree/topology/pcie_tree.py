@@ -88,30 +88,31 @@ def tree_from_labels(gpus: Sequence[Gpu], labels: Labels) -> tuple[Above, list[s
     return above, notes
 
 
+def _affinities_differ(first: Gpu, second: Gpu) -> bool:
+    facts = ((first.cpu_affinity, second.cpu_affinity), (first.numa_node, second.numa_node))
+    return any(None not in fact and fact[0] != fact[1] for fact in facts)
+
+
 def _place_linked_gpus(
     gpus: Sequence[Gpu], distances: Mapping[tuple[int, int], int], cpus: _Groups
 ) -> list[str]:
     """Puts NVLink peers on one CPU unless a SYS label or their affinity separates them."""
-    affinity = {
-        gpu.index: (gpu.cpu_affinity, gpu.numa_node)
-        for gpu in gpus
-        if gpu.cpu_affinity or gpu.numa_node is not None
-    }
+    placed = {gpu.index for gpu in gpus if gpu.cpu_affinity or gpu.numa_node is not None}
     far = {gpu.index: set[int]() for gpu in gpus}
-    for a, b in combinations(far, 2):
-        if distances[a, b] == SYS or (a in affinity and b in affinity and affinity[a] != affinity[b]):
-            far[a].add(b)
-            far[b].add(a)
+    for first, second in combinations(gpus, 2):
+        if distances[first.index, second.index] == SYS or _affinities_differ(first, second):
+            far[first.index].add(second.index)
+            far[second.index].add(first.index)
     guessed = False
     # Neighbours in number are neighbours on the bus, so they are tried first.
     linked = sorted((pair for pair, apart in distances.items() if apart == NVL), key=lambda p: p[1] - p[0])
     for a, b in linked:
         if b not in cpus.of[a] and all(far[member].isdisjoint(cpus.of[b]) for member in cpus.of[a]):
             cpus.join(a, b)
-            guessed |= a not in affinity or b not in affinity
+            guessed |= a not in placed or b not in placed
     if not guessed:
         return []
     return [
-        "NV# labels hide the PCIe paths beneath them, so linked GPUs are taken to share a CPU where they can. "
-        "The output of `nvidia-smi topo -mp` would settle it."
+        "NV# labels hide the PCIe paths beneath them, so linked GPUs are taken to share a CPU "
+        "where they can. The output of `nvidia-smi topo -mp` would settle it."
     ]

@@ -28,7 +28,7 @@ def load(*sources: str | os.PathLike[str], gpu: str | None = None, p2p_level: st
     if not sources:
         raise InputError("no source was given: name a file or a machine, or call probe() for this one.")
     observations = []
-    for source in dict.fromkeys(map(os.fspath, sources)):
+    for source in dict.fromkeys(os.fspath(source) for source in sources):
         if source in MACHINES and not os.path.isfile(source):
             observations.append(Observation.of(machine(source), f"the catalogue's {source}"))
             continue
@@ -60,7 +60,7 @@ def _read(contents: str | bytes) -> list[Observation]:
         raise InputError(f"expected text, not {type(contents).__name__}. To read a file, call load().")
     if len(contents) > MAX_INPUT_BYTES:
         raise InputError(
-            f"the input is larger than the limit of {MAX_INPUT_BYTES >> 20} MiB. Keep the part about the GPUs."
+            f"the input is larger than the limit of {MAX_INPUT_BYTES >> 20} MiB. Keep the part on GPUs."
         )
     if isinstance(contents, bytes):
         contents = contents.decode(json.detect_encoding(contents), errors="replace")

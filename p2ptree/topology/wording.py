@@ -1,5 +1,6 @@
 """Users' text and lists of GPUs, made fit for a message."""
 
+import unicodedata
 from collections.abc import Iterable
 
 from p2ptree.topology.limits import MAX_NAME_LENGTH
@@ -10,7 +11,8 @@ _MOST_LISTED = 8
 def printable(text: str, limit: int = MAX_NAME_LENGTH) -> str:
     """The text with control characters spelled out, so that a terminal shows them and obeys none."""
     if not text.isprintable():
-        text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text[: limit + 1])
+        text = unicodedata.normalize("NFKC", text[: limit + 1])  # a non-breaking space is a space
+        text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
     return text if len(text) <= limit else text[: limit - 3] + "..."
 
 

@@ -34,5 +34,7 @@ def _sections(text: str) -> Iterator[Observation]:
     if "<" in text:
         yield from nccl_xml.read(text)
     lines = clean_lines(text)
+    lowered = "\n".join(lines).lower()
     for reader in (matrix, gpu_list, bandwidth_test, simple_p2p, hints):
-        yield from reader.read(lines)
+        if any(word in lowered for word in reader.KEYWORDS):  # spares a long log most of the patterns
+            yield from reader.read(lines)

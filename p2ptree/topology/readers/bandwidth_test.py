@@ -10,6 +10,8 @@ from p2ptree.topology.parts import Gpu
 from p2ptree.topology.pci import canonical_bus_id
 from p2ptree.topology.readers.paste import bytes_per_s, model_name
 
+KEYWORDS = ("pcibusid", "peer device", "p2p connectivity", "unidirectional")
+
 _KIND = "p2pBandwidthLatencyTest"
 _DEVICE = re.compile(
     r"Device:\s?([0-9]{1,4}),(.{1,300}?),\s?pciBusID:\s?(\w{1,2}),\s?pciDeviceID:\s?(\w{1,2}),\s?pciDomainID:\s?(\w{1,8})",

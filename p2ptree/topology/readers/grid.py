@@ -4,6 +4,7 @@ import csv
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 
 from p2ptree.errors import InputError
 from p2ptree.topology.access import REFUSALS
@@ -39,17 +40,24 @@ def is_cell(token: str) -> bool:
 
 
 def grids(lines: Sequence[str]) -> Iterator[Grid]:
+    """The tables. A header without rows may be a sentence, so it counts only if there is no other."""
     finder = _Finder()
-    for line in lines:
-        yield from finder.feed(line.upper())
-    yield from finder.start([])
+    bare_header, found = None, False
+    for grid in chain(chain.from_iterable(finder.feed(line.upper()) for line in lines), finder.start([])):
+        if grid.rows:
+            found = True
+            yield grid
+        else:
+            bare_header = grid
+    if bare_header and not found:
+        yield bare_header
 
 
 def _tokens(line: str) -> list[str]:
     line = _SPACED_GPU.sub("GPU", _MARKUP.sub(" ", line))
     if _COMMA_SEPARATED.search(line) and len(line) < csv.field_size_limit():
         line = " ".join(next(csv.reader([line], skipinitialspace=True)))
-    tokens = []
+    tokens: list[str] = []
     for token in _TOKEN.findall(line):
         tokens += [token] if is_cell(token) else _unfused(token.strip("#>_,"))
     return tokens
@@ -116,7 +124,9 @@ class _Finder:
     def feed(self, line: str) -> Iterator[Grid]:
         if "TOPO" in line and (command := _COMMAND.search(line)):
             self.options = list(command[2] or "") if command[1] else ["MP"] if command[3] else []
-        if "GPU" not in line and self.open_row is None and not self.grid.rows:
+        counting_nic_rows = self.grid.rows and not self.grid.columns
+        if "GPU" not in line and self.open_row is None and not counting_nic_rows:
+            self.in_header = False
             return
         tokens = _tokens(line)
         starts = [

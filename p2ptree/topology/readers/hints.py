@@ -8,7 +8,9 @@ from p2ptree.topology.observation import Observation
 from p2ptree.topology.parts import Gpu
 from p2ptree.topology.readers.paste import model_name
 
-_MAKER = r"(?:NVIDIA|Tesla|GeForce|Quadro|TITAN)\b"
+KEYWORDS = ("nvidia ", "tesla ", "geforce ", "quadro ", "titan ")
+
+_MAKER = f"(?:{'|'.join(KEYWORDS)})"
 _NAMED_GPUS = tuple(
     re.compile(pattern, re.IGNORECASE)
     for pattern in (

@@ -11,8 +11,10 @@ from p2ptree.topology.parts import Gpu
 from p2ptree.topology.readers.grid import STATUSES, Grid, grids, is_cell
 from p2ptree.topology.wording import listed, printable
 
+KEYWORDS = ("gpu",)
+
 _CPU_LIST = re.compile(r"[0-9][0-9,-]{0,2000}")
-_NUMA_NODE = re.compile(r"[0-9]{1,4}")
+_NUMA_NODE = re.compile(r"[0-9]{1,4}(?:\.0)?")  # a spreadsheet may add the point
 _MOST_NICS_USED = 64
 _PASTE_AGAIN = "Paste the whole output of `nvidia-smi topo`, from its header line to its last row."
 _NOT_ACCESS = {"N": "NVLink capability", "A": "atomics"}
@@ -46,7 +48,8 @@ def _columns(grid: Grid) -> list[int]:
         extra = [f"GPU{index}" for index in grid.rows if index not in grid.columns]
         lack = f"no row for {listed(missing)}" if missing else f"no column for {listed(extra)}"
         raise InputError(
-            f"the matrix is cut: {len(grid.columns)} GPU columns, {len(grid.rows)} rows ({lack}). {_PASTE_AGAIN}"
+            f"the matrix is cut: {len(grid.columns)} GPU columns, {len(grid.rows)} rows ({lack}). "
+            + _PASTE_AGAIN
         )
     return grid.columns
 
@@ -97,7 +100,8 @@ def _links(grid: Grid, columns: list[int], cells: Cells) -> Observation:
     for (a, b), label in links.items():
         if labels[b, a] != label:
             raise InputError(
-                f"the matrix is not symmetric: GPU{a} to GPU{b} is {label}, and back is {labels[b, a]}. {_PASTE_AGAIN}"
+                f"the matrix is not symmetric: GPU{a} to GPU{b} is {label}, and back is {labels[b, a]}. "
+                + _PASTE_AGAIN
             )
     # Only the two halves of one card are joined by a switch on the card.
     boards = {
@@ -126,10 +130,10 @@ def _links(grid: Grid, columns: list[int], cells: Cells) -> Observation:
 def _affinity(tokens: list[str]) -> tuple[str | None, int | None]:
     cpus, node = (*tokens, "", "")[:2]
     if _NUMA_NODE.fullmatch(cpus) and node == "N/A":
-        return None, int(cpus)  # the CPU list is empty, as when the process may use none of them
+        return None, int(float(cpus))  # the CPU list is empty, as when the process may use none of them
     return (
         printable(cpus) if _CPU_LIST.fullmatch(cpus) else None,
-        int(node) if _NUMA_NODE.fullmatch(node) else None,
+        int(float(node)) if _NUMA_NODE.fullmatch(node) else None,
     )
 
 

@@ -37,7 +37,7 @@ class _Device(NamedTuple):
 class _BoundedBuilder(TreeBuilder):
     depth = elements = 0
 
-    def start(self, tag: str, attrs: dict[str, str], /) -> Element:  # type: ignore[override]
+    def start(self, tag: str, attrs: dict[str, str], /) -> Element:
         self.depth += 1
         self.elements += 1
         if self.depth > MAX_DEPTH:
@@ -197,7 +197,8 @@ def _add_links(observation: Observation, devices: dict[int, _Device]) -> None:
     looped = [index for index in devices if to_peer[index, index]]
     if looped:
         observation.notes.append(
-            f"In NCCL's XML the NVLinks of GPUs {listed(looped)} point at their own GPU, so their far ends are unknown."
+            f"In NCCL's XML the NVLinks of GPUs {listed(looped)} point at their own GPU, "
+            "so their far ends are unknown."
         )
     skeleton = all(device.pci.find("gpu") is None for device in devices.values())
     observation.shows_nvlinks = not looped and not skeleton

@@ -2,6 +2,7 @@
 
 import html
 import re
+import unicodedata
 
 from p2ptree.topology.wording import printable
 
@@ -14,8 +15,8 @@ _ESCAPED_TAB = re.compile(r"\\t(?:GPU| X)", re.IGNORECASE)
 _CELL_BREAK = re.compile(r"</t[dh]>\s{0,80}(?:<t[dh]\b[^<>]{0,200}>)?", re.IGNORECASE)
 _LINE_BREAK = re.compile(r"<br ?/?>|</(?:p|tr|div|li)>", re.IGNORECASE)
 _ENTITY = re.compile(r"&#?[0-9A-Za-z]{1,8};")
-_INVISIBLE = re.compile("[\ufeff\u200b-\u200f\u2060\xad]")
-_SPACE = re.compile("\xc2\xa0|[\xa0\u2000-\u200a\u202f\u3000\ufffd]")
+_INVISIBLE = re.compile("[\x00\ufeff\u200b-\u200f\u2060\xad]")
+_SPACE = re.compile("\xc2\xa0|\ufffd")  # a non-breaking space, read in the wrong encoding
 _MIXED_CASE = "GeForce Tesla Quadro Ti Ada Generation Blackwell Server Workstation Edition".split()  # noqa: SIM905
 
 
@@ -26,7 +27,7 @@ def clean_lines(text: str) -> list[str]:
     text = _LINE_BREAK.sub("\n", _CELL_BREAK.sub("\t", text))
     text = _ENTITY.sub(lambda entity: html.unescape(entity[0]), text)
     text = _SPACE.sub(" ", _INVISIBLE.sub("", _COLOUR.sub("", text)))
-    return [line for line in text.splitlines() if line and not line.isspace()]
+    return [line for line in unicodedata.normalize("NFKC", text).splitlines() if line and not line.isspace()]
 
 
 def model_name(text: str) -> str | None:

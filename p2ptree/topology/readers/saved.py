@@ -21,7 +21,7 @@ from p2ptree.topology.wording import listed_pairs, printable
 Part = TypeVar("Part", Gpu, Pair, Topology)
 Decoded = TypeVar("Decoded")
 
-_OURS = re.compile(r'"format"\s{0,80}:\s{0,80}"p2ptree-|"(?:gpus|pairs)"\s{0,80}:\s{0,80}\[\s{0,80}\{')
+_OURS = re.compile(r'"format"\s{0,80}:\s{0,80}"p2ptree-|\A\W{0,80}"(?:gpus|pairs)"')
 _OPENING = re.compile(r'\{\s*"')
 _SAVE_AGAIN = "Save it again with `p2ptree report --json`."
 _LONGEST_NOTE = 2000

@@ -9,10 +9,13 @@ from p2ptree.topology.observation import Claim, Observation, Witness
 from p2ptree.topology.parts import Gpu
 from p2ptree.topology.readers.paste import bytes_per_s, model_name
 
+KEYWORDS = ("access from", "access between")
+
 _GPU = r"GPU([0-9]{1,4})"
 _COUNT = re.compile(r"CUDA-capable device count:\s?([0-9]{1,4})", re.IGNORECASE)
 _ACCESS = re.compile(
-    rf"Peer(?:-to-Peer \(P2P\))? access from (.{{0,200}}?)\({_GPU}\) -> (.{{0,200}}?)\({_GPU}\)\s?:\s?(Yes|No)",
+    rf"Peer(?:-to-Peer \(P2P\))? access from (.{{0,200}}?)\({_GPU}\)"
+    rf" -> (.{{0,200}}?)\({_GPU}\)\s?:\s?(Yes|No)",
     re.IGNORECASE,
 )
 _ENABLING = re.compile(rf"Enabling peer access between {_GPU} and {_GPU}", re.IGNORECASE)
