@@ -87,6 +87,9 @@ def best_forest(network: Network, devices: Sequence[int], pairing: Callable[[], 
     packing.solve()
     shallow = packing.shares()
     packing.add(proof.try_prices(1 / network.capacity, seed_roots, _FAN_OUT_COST))
+    if not proof.prices.any():
+        # Speeds so far apart that a whole tree's price rounds to 0. Equal prices always prove something.
+        proof.try_prices(np.ones_like(network.capacity), [0])
     if stars_bytes_per_s and count > seed_count:
         packing.add(map(network.star, range(count)))
     _generate(packing, proof, count, steps=min(_MAX_STEPS, max(2, affordable // _ROOTS_A_STEP)))

@@ -10,11 +10,20 @@ from p2ptree.planning.network import Network, Span
 # Bandwidths this close count as equal.
 TOLERANCE = 1e-7
 # Each tree costs lanes and scratch. One with a smaller share than this is not worth them.
-MIN_SHARE = 0.002
+MIN_SHARE = 0.0005
+# One with a smaller share than this is dropped if the others nearly make up for it.
+_SMALL_SHARE = 0.002
 # The part of the bandwidth that may be given up to bring the number of trees down.
 _THINNING_LOSS = 0.005
 _DROPS_TRIED = 4
 _REWEIGHTINGS = 3
+# The primal simplex method resumes where it was when columns are added. The limit ends any cycling.
+_SOLVER_OPTIONS = {
+    "output_flag": False,
+    "presolve": "off",
+    "simplex_strategy": 4,
+    "simplex_iteration_limit": 20_000,
+}
 
 
 class Packing:
@@ -39,7 +48,7 @@ class Packing:
         self._unit = float(np.sort(self.capacity)[len(self.capacity) // 2])
         self._optimal = highspy.HighsModelStatus.kOptimal
         self._solver = highspy.Highs()
-        for option, value in (("output_flag", False), ("presolve", "off"), ("simplex_strategy", 4)):
+        for option, value in _SOLVER_OPTIONS.items():
             self._solver.setOptionValue(option, value)
         wires = len(self.capacity)
         self._solver.addRows(wires, np.full(wires, -np.inf), self.capacity / self._unit, 0, [], [], [])
@@ -88,9 +97,10 @@ class Packing:
         """Switches to the allowed trees, if they alone reach the total."""
         self._allow(allowed)
         rates = self._run()
-        if rates is None or rates.sum() < total:
+        # Within its tolerances, the solver may leave a trace of a tree that is not allowed.
+        if rates is None or (rates * allowed).sum() <= total:
             return False
-        self._rates = rates
+        self._rates = rates * allowed
         return True
 
     def simplify(self, max_trees: int) -> None:
@@ -109,12 +119,13 @@ class Packing:
     def _drop_one(self, max_trees: int, least_total: float) -> bool:
         used = np.flatnonzero(self._rates)
         smallest = used[np.argsort(self._rates[used], kind="stable")[:_DROPS_TRIED]]
-        if self._rates[smallest[0]] < MIN_SHARE * self._rates.sum() or len(used) > 1.5 * max_trees:
+        share = self._rates[smallest[0]] / self._rates.sum()
+        if share < MIN_SHARE or len(used) > 2 * max_trees:
             self._rates[smallest[0]] = 0
             self._keeps(self._rates > 0, 0.0)
             return True
         columns = np.arange(len(self._rates))
-        return len(used) > max_trees and any(
+        return (len(used) > max_trees or share < _SMALL_SHARE) and any(
             self._keeps((self._rates > 0) & (columns != column), least_total) for column in smallest
         )
 
@@ -126,7 +137,7 @@ class Packing:
         # Start from how much each tree could carry alone.
         rates = (self.capacity / self._unit / np.maximum(self._loads, TOLERANCE)).min(axis=1)
         for _ in range(_REWEIGHTINGS):
-            costs = np.where(allowed, weights, 0.0) / (rates / total + MIN_SHARE)
+            costs = np.where(allowed, weights, 0.0) / (rates / total + _SMALL_SHARE)
             self._solver.changeColsCost(len(columns), columns, costs)
             if (rates := self._run()) is None:
                 break

@@ -31,8 +31,8 @@ class Choice(msgspec.Struct, frozen=True):
 def pick(topology: Topology, count: int, top: int = 5) -> list[Choice]:
     """The `top` best sets of `count` GPUs, best first. Among equals, better and closer links come first.
 
-    The answer is that of an exhaustive search if there are at most 50,000 sets. Beyond that, the sets tried
-    are each GPU's nearest neighbours, and sets spread evenly over the machine.
+    The answer is that of an exhaustive search if there are at most 50,000 sets (fewer, for sets of 32 GPUs
+    or more). Beyond that, the sets tried are each GPU's nearest neighbours, and evenly spread ones.
     """
     devices = chosen_devices(topology, None)
     count, top = whole_number(count, "count"), whole_number(top, "top")
@@ -45,7 +45,7 @@ def pick(topology: Topology, count: int, top: int = 5) -> list[Choice]:
         return [Choice((device,), 0.0) for device in widest_first[:top]]
     wires = Wires(topology)
     links = Links(wires, devices)
-    sets = _candidates(links, count, top)
+    sets = _candidates(links, len(wires.capacity), count, top)
     bounds = _Bounds(Network(wires, devices, links.kind, hybrid=True), sets)
     planned: dict[object, float] = {}
     best: list[tuple[float, int, Choice]] = []
@@ -75,10 +75,12 @@ def _rounded(bytes_per_s: Floats) -> Floats:
     return rounded
 
 
-def _candidates(links: Links, count: int, top: int) -> Ints:
+def _candidates(links: Links, wire_count: int, count: int, top: int) -> Ints:
     """Sets of positions, a row each, with the best and closest links first."""
     total = len(links.cost)
-    exhaustive = math.comb(total, count) * max(1, count // 16) ** 2 <= MAX_EXHAUSTIVE_SETS
+    # Bounding a set costs count^2 in time, and a flag for each wire in memory.
+    effort = max(1, (count // 16) ** 2, wire_count // 4096)
+    exhaustive = math.comb(total, count) * effort <= MAX_EXHAUSTIVE_SETS
     if exhaustive:
         sets = np.array(list(combinations(range(total), count)))
     else:

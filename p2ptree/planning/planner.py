@@ -33,6 +33,8 @@ ALGORITHMS = ("auto", "pairing", "forest")
 MAX_RUNGS = 4
 # A second forest costs scratch for its trees, so it has to win by this factor.
 _SHALLOW_HANDICAP = 1.1
+# Some CPUs forward peer traffic badly. Below this ratio the gap is more than a measurement's noise.
+_SLOW_PEER_RATIO = 0.8
 _SIZES = np.array([0, *(round(2 ** (quarter / 4)) for quarter in range(12, 4 * 40 + 1))])
 
 
@@ -115,10 +117,15 @@ class Planner:
         self._kind = np.where(graph, links.kind, HOST)
         pairs = ((devices[i], devices[j]) for i, j in np.argwhere(graph).tolist())
         self._peers = tuple(sorted((a, b) for a, b in pairs if a < b))
+        self._slow_peers = {pair for pair in self._peers if _faster_by_host(wires, *pair)}
 
     @cached_property
     def _forest(self) -> Forest:
-        network = Network(self._wires, self._devices, self._kind, self._hybrid)
+        kind = self._kind.copy()
+        for a, b in self._slow_peers:
+            i, j = self._devices.index(a), self._devices.index(b)
+            kind[i, j] = kind[j, i] = HOST
+        network = Network(self._wires, self._devices, kind, self._hybrid)
         return best_forest(network, self._devices, self._pairing)
 
     def _plan(self, algorithm: str, trees: tuple[Tree, ...]) -> Plan:
@@ -145,7 +152,10 @@ class Planner:
 
     def rungs(self) -> tuple[Rung, ...]:
         """The quickest plan at each size."""
-        plans = [self.forest(), self.pairing()]
+        plans = [self.forest()]
+        paired = (edge for edge in self._pairing().edges if edge.via != "host")
+        if not any(tuple(sorted((edge.parent, edge.child))) in self._slow_peers for edge in paired):
+            plans.append(self.pairing())
         if len(self._devices) <= ONE_SHOT_MAX_DEVICES:
             plans.append(self.one_shot())
         entrants = [_Entrant(plan, Timing(self._wires, plan)) for plan in plans]
@@ -158,6 +168,15 @@ class Planner:
         *smaller, last = _race(entrants)
         smaller = smaller[: MAX_RUNGS - 1]
         return (*(smaller[:-1] if smaller and smaller[-1].plan is last.plan else smaller), last)
+
+
+def _faster_by_host(wires: Wires, a: int, b: int) -> bool:
+    """Whether peer access was measured to be slower than the host route over the very same wires."""
+    pair = wires.topology.pair(a, b)
+    if pair.nvlinks or not pair.measured_peer_bytes_per_s or not pair.measured_host_bytes_per_s:
+        return False
+    slower = pair.measured_peer_bytes_per_s < _SLOW_PEER_RATIO * pair.measured_host_bytes_per_s
+    return slower and wires.route(a, b, "pcie") == wires.route(a, b, "host")
 
 
 class _Entrant(NamedTuple):
