@@ -25,7 +25,8 @@ LIMIT_S = 1.0
 TOKEN = re.compile(rb"[A-Za-z_]+|[0-9]+")
 # fmt: off
 WORDS = (
-    b"", b"0", b"1", b"2", b"-1", b"99", b"256", b"9999", b"10000", b"9" * 30, b"0x1", b"1e999", b"nan", b"inf",
+    b"", b"0", b"1", b"2", b"-1", b"99", b"256", b"9999", b"10000", b"9" * 30, b"0x1",
+    b"1e999", b"nan", b"inf",
     b"X", b"NV", b"NV18", b"PSB", b"SOC", b"OK", b"GPU", b"GPU9", b"NIC0", b"null", b"true", b"[]", b"{}",
     b"\t", b"\n", b"\r", b",", b'"', b"|", b"<", b">", b"&#0;", b"&e;", b"<!--", b"\\u001b", b"\\ud800",
     b"\x00", b"\x1b[4m", b"\x1b]0;", b"\xff\xfe", "\u0663".encode(), "\u0130".encode(), "\u017f".encode(),
