@@ -56,7 +56,7 @@ class Shortlist:
             each for each in findings(self.candidates, self.sources) if each.kind in ("fault", "assumed")
         ]
         return document(
-            heading_lines(heading(self.candidates, self.sources), width),
+            heading_lines(heading(self.machine, self.candidates, self.sources), width),
             titled(
                 f"The best {len(best.devices)} of {len(self.candidates.gpus)}, by {measure}",
                 table(rows, "><"),

@@ -1,17 +1,21 @@
 """A plan in plain words: its rounds, why pairs fall back, how fast it is, and what limits it."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable
+from itertools import groupby
 from typing import NamedTuple
 
-from p2ptree.planning import Edge, Plan
-from p2ptree.planning.wires import Wires
+from p2ptree.planning import Edge, Plan, Tree
+from p2ptree.planning.wires import Wire, Wires
 from p2ptree.report import words
 from p2ptree.report.findings import is_assumed
 from p2ptree.topology import Pair, Topology
 
 # The planner stops within this much of its bound.
 _OPTIMAL = 0.99
+_MOST_EDGES_LISTED = 16
+# A wire is full if it is busy for what rounds to 100% of the time.
+FULL = 0.995
 
 
 class Round(NamedTuple):
@@ -31,9 +35,40 @@ def rounds(pairing: Plan) -> list[Round]:
     return found
 
 
-def arrows(edges: Iterable[Edge]) -> str:
-    """As in "0<-1 2<-3": each child's sum goes to its parent."""
-    return " ".join(f"{edge.parent}<-{edge.child}" for edge in edges)
+def round_texts(topology: Topology, pairing: Plan) -> list[tuple[str, str]]:
+    """Each round's name, and its pairs by route."""
+
+    def route(edge: Edge) -> str:
+        return f"by {words.ROUTES[edge.via]} ({topology.pair(edge.parent, edge.child).link})"
+
+    texts = []
+    for step in rounds(pairing):
+        parts = [f"{_arrows(edges)} {how}" for how, edges in groupby(sorted(step.edges, key=route), route)]
+        if step.waiting:
+            parts.append(f"{words.gpus(step.waiting)} wait{'s' * (len(step.waiting) == 1)}")
+        texts.append((f"round {step.number}", "; ".join(parts)))
+    return texts
+
+
+def is_star(tree: Tree) -> bool:
+    """Whether every other device sends straight to the root, and all by one kind of route."""
+    return len({(edge.parent, edge.via) for edge in tree.edges}) == 1
+
+
+def edges_text(tree: Tree) -> str:
+    if len(tree.edges) > 3 and is_star(tree):
+        return f"{tree.root}<-all others by {words.ROUTES[tree.edges[0].via]}"
+    listed = len(tree.edges) <= _MOST_EDGES_LISTED
+    return "; ".join(
+        f"{_arrows(edges) if listed else words.counted(len(edges), 'edge')} by {name}"
+        for via, name in words.ROUTES.items()
+        if (edges := [edge for edge in tree.edges if edge.via == via])
+    )
+
+
+def _arrows(edges: Iterable[Edge]) -> str:
+    """As in "0<-1, 2<-3": each child's sum goes to its parent."""
+    return ", ".join(f"{edge.parent}<-{edge.child}" for edge in edges)
 
 
 def shape(plan: Plan) -> str:
@@ -44,7 +79,7 @@ def shape(plan: Plan) -> str:
         return "one-shot"
     if plan.algorithm == "pairing":
         return f"pairing in {words.counted(len(rounds(plan)), 'round')}"
-    return f"forest of {words.counted(len(plan.trees), 'tree')}"
+    return f"forest of {len(plan.trees)} trees" if len(plan.trees) > 1 else "one tree"
 
 
 def bandwidth(plan: Plan) -> str:
@@ -59,23 +94,35 @@ def bandwidth(plan: Plan) -> str:
     return f"{text}. No forest on these {'NVLinks' if by_nvlink else 'wires'} can do better."
 
 
+def busy_fractions(wires: Wires, plan: Plan) -> dict[Wire, float]:
+    """For each wire that is used, the fraction of a large allreduce for which it is busy."""
+    loads = wires.loads(plan)
+    return {wire: load * plan.algbw_bytes_per_s / wires.capacity[wire] for wire, load in loads.items()}
+
+
 def limit(wires: Wires, plan: Plan) -> str:
     """Empty for one device."""
     wire = wires.limit(plan)
     if wire is None:
         return ""
     load = wires.loads(plan)[wire]
-    carried = "the whole array" if round(load, 2) == 1 else f"{words.figure(load)} times the array"
+    carried = (
+        "the whole array"
+        if round(load, 2) == 1
+        else f"{round(load, 2 if load >= 0.1 else 4):g} times the array"
+    )
     text = (
         f"The limit is {wires.describe(wire)} ({words.rate(wires.capacity[wire])}), "
         f"which carries {carried} each way."
     )
-    others = len(wires.limits(plan)) - 1
+    others = (
+        len({each.undirected() for each, busy in busy_fractions(wires, plan).items() if busy >= FULL}) - 1
+    )
     return f"{text} {words.counted(others, 'other wire is', 'other wires are')} as busy." if others else text
 
 
 def fallbacks(topology: Topology, plan: Plan) -> list[str]:
-    """Why edges take a worse route than this machine's best. A plan without such edges has none."""
+    """Why edges take a worse route than this machine's best. Each starts in lower case."""
     has_nvlink = any(pair.nvlinks for pair in topology.pairs)
     routes = {
         (edge.via, topology.pair(edge.parent, edge.child)) for tree in plan.trees for edge in tree.edges
@@ -89,24 +136,14 @@ def fallbacks(topology: Topology, plan: Plan) -> list[str]:
     sentences = []
     for (route, cause), pairs in by_cause.items():
         named = words.pairs_among(pairs, topology.pairs)
-        sentences.append(f"{named[0].upper()}{named[1:]} go {route}: {cause}.")
+        sentences.append(f"{named} go {route}: {cause}.")
     return sentences
 
 
 def _why_by_host(plan: Plan, pair: Pair) -> str:
     if not pair.p2p:
         reason = pair.reason or "there is no peer access"
-        return f"peer access is assumed to be absent, as {reason}" if _cites_level(pair) else reason
+        return f"peer access is assumed to be absent ({reason})" if is_assumed(pair) else reason
     if (pair.a, pair.b) not in plan.peers:
         return "a GPU can have only eight peers"
     return "that route is the quicker one here"
-
-
-def _cites_level(pair: Pair) -> bool:
-    return is_assumed(pair) and "P2P level" in (pair.reason or "")
-
-
-def routes(edges: Iterable[Edge]) -> str:
-    """As in "4 by NVLink and 1 by host memory"."""
-    counts = Counter(edge.via for edge in edges)
-    return words.joined([f"{counts[via]} by {name}" for via, name in words.ROUTES.items() if via in counts])

@@ -11,7 +11,7 @@ from p2ptree.topology.wording import printable
 
 
 class Finding(NamedTuple):
-    kind: Literal["fault", "no P2P", "assumed", "note"]
+    kind: Literal["fault", "no P2P", "assumed", "note", "fallback", "advice"]
     text: str
     commands: tuple[str, ...] = ()  # lines to paste, which are never wrapped
 

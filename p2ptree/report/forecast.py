@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from p2ptree.planning import Plan, Rung, advise, ladder
 from p2ptree.planning.cost import Timing
 from p2ptree.planning.wires import Wires
-from p2ptree.report import explanation
+from p2ptree.report import explanation, words
 from p2ptree.topology import Topology
 
 _SAMPLE_NBYTES = (1 << 10, 1 << 20, 64 << 20, 1 << 30)
@@ -26,7 +26,7 @@ class Prediction(NamedTuple):
 @dataclass(frozen=True)
 class Forecast:
     topology: Topology  # only the chosen GPUs
-    wires: Wires
+    wires: Wires  # of the whole machine, since GPUs that are left out can tell how wide a shared wire is
     plan: Plan
     nbytes: int | None
     predictions: tuple[Prediction, ...]  # for `nbytes`, or else for a few usual sizes; none for one GPU
@@ -39,7 +39,7 @@ class Forecast:
             **self.plan.to_dict(),
             "numbering": self.topology.numbering,
             "limit": wire and {"wire": list(wire), "description": self.wires.describe(wire)},
-            "fallbacks": explanation.fallbacks(self.topology, self.plan),
+            "fallbacks": list(map(words.capitalised, explanation.fallbacks(self.topology, self.plan))),
             "predictions": [
                 {"bytes": each.nbytes, "time_s": each.time_s, "algorithm": each.plan.algorithm}
                 for each in self.predictions
@@ -58,7 +58,6 @@ def forecast(
     rungs = ladder(machine, devices, algorithm, hybrid)
     plan = rungs[-1].plan if nbytes is None else _plan_for(rungs, nbytes)
     topology = machine.subset(plan.devices)
-    # The whole machine's wires, since GPUs that are left out can tell how wide a shared one is.
     wires = Wires(machine)
     sizes = () if len(plan.devices) == 1 else _SAMPLE_NBYTES if nbytes is None else (nbytes,)
     predictions = []

@@ -11,8 +11,8 @@ from p2ptree.topology.wording import listed, printable
 
 _NUMBERINGS = {
     "cuda": "CUDA ordinals",
-    "nvidia-smi": "nvidia-smi's indices, which may differ from CUDA ordinals",
-    "file": "those of the input, which may differ from CUDA ordinals",
+    "nvidia-smi": "nvidia-smi's indices, and may differ from CUDA ordinals",
+    "file": "the file's, and may differ from CUDA ordinals",
 }
 _MOST_MODELS_NAMED = 3
 _LONGEST_NAME = 60
@@ -24,10 +24,12 @@ class Heading(NamedTuple):
     numbering: str
 
 
-def heading(topology: Topology, sources: Sequence[str]) -> Heading:
-    """`sources` are as the user gave them; with none, the topology was probed."""
+def heading(machine: Topology, topology: Topology, sources: Sequence[str]) -> Heading:
+    """`topology` is the chosen part of `machine`. With no `sources`, the machine was probed."""
     names = ["standard input" if source == "-" else os.path.basename(source) for source in sources]
     title = listed(printable(name, _LONGEST_NAME) for name in dict.fromkeys(names)) or "This machine"
+    if topology.devices != machine.devices:
+        title += f", {words.gpus(topology.devices)} of its {len(machine.gpus)}"
     if topology.name in MACHINES and topology.name in sources:
         numbering = "nvidia-smi's indices on such a machine"
     else:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from p2ptree.planning import Plan, plan
+from p2ptree.report.explanation import fallbacks
 from p2ptree.report.findings import Finding, findings
 from p2ptree.report.forecast import Forecast, forecast
 from p2ptree.report.heading import Heading, heading
@@ -18,6 +19,17 @@ class Summary:
     pairing: Plan
     best: Forecast
     findings: tuple[Finding, ...]
+
+    def remarks(self) -> list[Finding]:
+        """The findings, why the pairing falls back and the advice, as the one list that a picture has."""
+        return [
+            *self.findings,
+            *(
+                Finding("fallback", f"In the pairing, {text}")
+                for text in fallbacks(self.topology, self.pairing)
+            ),
+            *(Finding("advice", text) for text in self.best.advice),
+        ]
 
     def to_dict(self) -> dict[str, Any]:
         """The topology's own document, which `load` reads back whole, with the rest as further keys."""
@@ -35,7 +47,7 @@ def summarise(
     """`sources` name the machine and go into commands to paste; with none, it is this machine."""
     best = forecast(machine, devices)
     return Summary(
-        heading(best.topology, sources),
+        heading(machine, best.topology, sources),
         best.topology,
         plan(machine, devices, "pairing"),
         best,

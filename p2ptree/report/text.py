@@ -1,9 +1,8 @@
 """The report and the plan as plain text, fit to paste into a bug thread."""
 
 from collections.abc import Iterable, Sequence
-from itertools import groupby
 
-from p2ptree.planning import Edge, Plan, Tree
+from p2ptree.planning import Plan
 from p2ptree.planning.wires import Wires
 from p2ptree.report import explanation, wiring, words
 from p2ptree.report.findings import Finding, findings
@@ -14,19 +13,22 @@ from p2ptree.report.terminal import INDENT, definitions, document, paragraph, ta
 from p2ptree.topology import Topology
 
 _MOST_TREES_LISTED = 16
-_MOST_EDGES_LISTED = 16
 
 
 def report_text(summary: Summary, width: int = 100) -> str:
     topology, best = summary.topology, summary.best
-    pairing = _pairing_lines(topology, summary.pairing, width)
+    pairing = definitions(explanation.round_texts(topology, summary.pairing), width)
+    pairing.append("")
     pairing += _answer_lines(topology, best.wires, summary.pairing, width)
     answers = _answer_lines(topology, best.wires, best.plan, width, explain=False)
-    if best.plan == summary.pairing and topology.pairs:
-        answers = paragraph("It is the pairing above.", width)
+    if topology.pairs and summary.pairing.algbw_bytes_per_s >= 0.999 * best.plan.algbw_bytes_per_s:
+        answers = paragraph(f"{words.rate(best.plan.algbw_bytes_per_s)}, as for the pairing above.", width)
     return document(
         heading_lines(summary.heading, width),
-        titled("Machine (each speed is that of the PCIe link above it)", wiring.tree_lines(topology, width)),
+        titled(
+            "Machine, with the speed of each PCIe link",
+            wiring.tree_lines(best.wires.topology, topology.gpus, width),
+        ),
         titled("Links", wiring.link_lines(topology, width)),
         titled("Pairs, round by round (a<-b: b is summed into a)", pairing if topology.pairs else []),
         titled(f"Best plan for a large array: {explanation.shape(best.plan)}", answers),
@@ -44,13 +46,13 @@ def plan_text(forecast: Forecast, sources: Sequence[str], width: int = 100) -> s
             width,
         )
     elif plan.algorithm == "pairing":
-        steps = _pairing_lines(topology, plan, width)
+        steps = definitions(explanation.round_texts(topology, plan), width)
     else:
         steps = _forest_lines(plan, width)
     if steps and not plan.one_shot:
         steps += paragraph("a<-b: b is summed into a. The result goes back the same way.", width)
     return document(
-        heading_lines(heading(topology, sources), width),
+        heading_lines(heading(forecast.wires.topology, topology, sources), width),
         titled(f"Plan for {array} on {words.gpus(plan.devices)}: {explanation.shape(plan)}", steps),
         titled("Bandwidth", _answer_lines(topology, forecast.wires, plan, width)),
         *_closing_sections(forecast, findings(topology, sources), width),
@@ -58,10 +60,10 @@ def plan_text(forecast: Forecast, sources: Sequence[str], width: int = 100) -> s
 
 
 def heading_lines(heading: Heading, width: int) -> list[str]:
-    return [
-        *paragraph(f"{heading.title}: {heading.hardware}", width, ""),
-        *paragraph(f"{heading.numbering} Speeds and times are modelled.", width, ""),
-    ]
+    lines = (f"{heading.title}: {heading.hardware}", heading.numbering, "Speeds and times are modelled.")
+    if len(together := " ".join(lines[1:])) <= width:
+        return [*paragraph(lines[0], width, ""), together]
+    return [wrapped for line in lines for wrapped in paragraph(line, width, "")]
 
 
 def finding_lines(found: Iterable[Finding], width: int) -> list[str]:
@@ -94,25 +96,9 @@ def _closing_sections(forecast: Forecast, found: Iterable[Finding], width: int) 
 def _answer_lines(
     topology: Topology, wires: Wires, plan: Plan, width: int, explain: bool = True
 ) -> list[str]:
-    sentences = explanation.fallbacks(topology, plan) if explain else []
+    sentences = list(map(words.capitalised, explanation.fallbacks(topology, plan))) if explain else []
     sentences += [explanation.bandwidth(plan), explanation.limit(wires, plan)]
     return [line for sentence in sentences for line in paragraph(sentence, width)]
-
-
-def _pairing_lines(topology: Topology, pairing: Plan, width: int) -> list[str]:
-    def route(edge: Edge) -> str:
-        return f"by {words.ROUTES[edge.via]} ({topology.pair(edge.parent, edge.child).link})"
-
-    entries = []
-    for step in explanation.rounds(pairing):
-        parts = [
-            f"{explanation.arrows(edges)} {how}"
-            for how, edges in groupby(sorted(step.edges, key=route), route)
-        ]
-        if step.waiting:
-            parts.append(f"{words.numbers(step.waiting)} wait{'s' * (len(step.waiting) == 1)}")
-        entries.append((f"round {step.number}", "; ".join(parts)))
-    return definitions(entries, width)
 
 
 def _forest_lines(plan: Plan, width: int) -> list[str]:
@@ -120,20 +106,10 @@ def _forest_lines(plan: Plan, width: int) -> list[str]:
         return []
     shown = plan.trees if len(plan.trees) <= _MOST_TREES_LISTED else plan.trees[:3]
     digits = max(len(str(tree.root)) for tree in shown)
-    entries = [(f"{tree.share:6.1%}  root {tree.root:<{digits}}", _edges_text(tree)) for tree in shown]
+    entries = [
+        (f"{tree.share:6.1%}  root {tree.root:<{digits}}", explanation.edges_text(tree)) for tree in shown
+    ]
     lines = definitions(entries, width)
     if len(shown) < len(plan.trees):
         lines += paragraph(f"... and {len(plan.trees) - len(shown)} more trees, which --json lists.", width)
     return lines
-
-
-def _edges_text(tree: Tree) -> str:
-    if len(tree.edges) > 3 and len({(edge.parent, edge.via) for edge in tree.edges}) == 1:
-        return f"{tree.root}<-all others by {words.ROUTES[tree.edges[0].via]}"
-    if len(tree.edges) > _MOST_EDGES_LISTED:
-        return f"edges: {explanation.routes(tree.edges)}"
-    return "; ".join(
-        f"{explanation.arrows(edges)} by {name}"
-        for via, name in words.ROUTES.items()
-        if (edges := [edge for edge in tree.edges if edge.via == via])
-    )

@@ -6,7 +6,7 @@ from itertools import combinations
 
 from p2ptree.report import words
 from p2ptree.report.findings import is_assumed
-from p2ptree.report.terminal import definitions, paragraph, table
+from p2ptree.report.terminal import INDENT, definitions, paragraph, table
 from p2ptree.topology import Gpu, Pair, Topology
 from p2ptree.topology.wording import printable
 
@@ -25,10 +25,10 @@ _LABELS = {
 _LONGEST_NAME = 32
 
 
-def tree_lines(topology: Topology, width: int) -> list[str]:
-    cpus = _below(topology.gpus, 0)
-    if len(topology.gpus) > MOST_GPUS_IN_FULL:
-        lines = _abridged_tree(topology, width)
+def tree_lines(topology: Topology, shown: Sequence[Gpu], width: int) -> list[str]:
+    cpus = below(shown, 0)
+    if len(shown) > MOST_GPUS_IN_FULL:
+        lines = _abridged_tree(topology, shown, width)
     else:
         rows = []
         for cpu, gpus in cpus.items():
@@ -38,15 +38,15 @@ def tree_lines(topology: Topology, width: int) -> list[str]:
     if len(cpus) > 1:
         lines += paragraph(f"Between CPU nodes: {words.rate(topology.socket_bytes_per_s)}.", width)
     ports: dict[float, list[int]] = {}
-    for device in topology.devices:
-        ports.setdefault(topology.port_bytes_per_s(device), []).append(device)
+    for gpu in shown:
+        ports.setdefault(topology.port_bytes_per_s(gpu.index), []).append(gpu.index)
     for speed, devices in ports.items():
         if speed:
             lines += paragraph(f"NVSwitch ports: {words.rate(speed)} for {words.gpus(devices)}.", width)
     return lines
 
 
-def _below(gpus: Sequence[Gpu], depth: int) -> dict[str | int, list[Gpu]]:
+def below(gpus: Sequence[Gpu], depth: int) -> dict[str | int, list[Gpu]]:
     """The nodes at a depth of the PCIe tree, each with the GPUs under it. A GPU's node is its index."""
     nodes: dict[str | int, list[Gpu]] = {}
     for gpu in gpus:
@@ -55,16 +55,16 @@ def _below(gpus: Sequence[Gpu], depth: int) -> dict[str | int, list[Gpu]]:
 
 
 def _branches(topology: Topology, gpus: Sequence[Gpu], depth: int, stem: str) -> Iterator[tuple[str, ...]]:
-    nodes = _below(gpus, depth)
-    for position, (node, below) in enumerate(nodes.items(), 1):
+    nodes = below(gpus, depth)
+    for position, (node, members) in enumerate(nodes.items(), 1):
         fork, onward = ("└─", "   ") if position == len(nodes) else ("├─", "│  ")
         speed = words.rate(topology.pcie_bytes_per_s(node))
         if isinstance(node, int):
-            gpu = below[0]
+            gpu = members[0]
             yield f"{stem}{fork} GPU {node}", speed, printable(gpu.name or "", _LONGEST_NAME), details(gpu)
         else:
             yield f"{stem}{fork} PCIe switch", speed, "", ""
-            yield from _branches(topology, below, depth + 1, stem + onward)
+            yield from _branches(topology, members, depth + 1, stem + onward)
 
 
 def details(gpu: Gpu) -> str:
@@ -79,14 +79,14 @@ def details(gpu: Gpu) -> str:
     return " ".join(fact for fact in facts if isinstance(fact, str))
 
 
-def _abridged_tree(topology: Topology, width: int) -> list[str]:
+def _abridged_tree(topology: Topology, shown: Sequence[Gpu], width: int) -> list[str]:
     """A line for each kind of CPU node, however many there are of it."""
     kinds: dict[tuple[int, int, str], list[str]] = {}
     devices: dict[tuple[int, int, str], list[int]] = {}
-    for cpu, gpus in _below(topology.gpus, 0).items():
-        speeds = sorted({topology.pcie_bytes_per_s(gpu.index) for gpu in gpus})
+    for cpu, gpus in below(shown, 0).items():
+        speeds = [topology.pcie_bytes_per_s(gpu.index) for gpu in gpus]
         switches = {switch for gpu in gpus for switch in gpu.above[1:]}
-        kind = len(gpus), len(switches), " to ".join(map(words.rate, sorted({speeds[0], speeds[-1]})))
+        kind = len(gpus), len(switches), words.rates(speeds)
         kinds.setdefault(kind, []).append(str(cpu))
         devices.setdefault(kind, []).extend(gpu.index for gpu in gpus)
     entries = []
@@ -117,13 +117,11 @@ def legend(topology: Topology) -> list[tuple[str, str]]:
     ]
 
 
-def access(topology: Topology) -> str:
-    """How many pairs have peer access, and how that is known."""
+def evidence(topology: Topology) -> str:
+    """How the pairs with peer access are known to have it, as in " (assumed)". Empty if none has."""
     known = Counter(pair.evidence for pair in topology.pairs if pair.p2p)
-    how = {"verified": "verified by a data test", "reported": "reported", "assumed": "assumed"}
-    total = f"Peer access: {known.total()} of {words.counted(len(topology.pairs), 'pair')}"
-    parts = [f"{known[evidence]} " * (len(known) > 1) + how[evidence] for evidence in sorted(known)]
-    return f"{total} ({', '.join(parts)})." if parts else f"{total}."
+    parts = [f"{known[how]} {how}" if len(known) > 1 else how for how in sorted(known)]
+    return f" ({', '.join(parts)})" if parts else ""
 
 
 def label_counts(topology: Topology) -> list[tuple[str, str]]:
@@ -141,8 +139,16 @@ def link_lines(topology: Topology, width: int) -> list[str]:
         lines = definitions(label_counts(topology), width)
     else:
         lines = _matrix(topology, width)
-    key = "; ".join(f"{sign} {meaning}" for sign, meaning in legend(topology))
-    return [*lines, *paragraph(f"{key}.", width), *paragraph(access(topology), width)]
+    key = [INDENT]
+    for entry in (f"{sign}: {meaning}" for sign, meaning in legend(topology)):
+        if len(key[-1]) + len(entry) > width:
+            key.append(INDENT)
+        key[-1] += f"{entry}   "
+    with_access = sum(pair.p2p for pair in topology.pairs)
+    access = (
+        f"Peer access: {with_access} of {words.counted(len(topology.pairs), 'pair')}{evidence(topology)}."
+    )
+    return [*lines, "", *map(str.rstrip, key), *paragraph(access, width)]
 
 
 def _matrix(topology: Topology, width: int) -> list[str]:

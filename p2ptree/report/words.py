@@ -19,6 +19,11 @@ def rate(bytes_per_s: float) -> str:
     return f"{figure(bytes_per_s / 1e9)} GB/s"
 
 
+def rates(bytes_per_s: Sequence[float]) -> str:
+    """The one speed, or the range of several."""
+    return " to ".join(dict.fromkeys((rate(min(bytes_per_s)), rate(max(bytes_per_s)))))
+
+
 def size(nbytes: int) -> str:
     for shift, unit in ((40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")):
         if nbytes >> shift:
@@ -35,6 +40,10 @@ def duration(time_s: float) -> str:
 
 def counted(count: int, noun: str, plural: str | None = None) -> str:
     return f"{count} {noun if count == 1 else plural or noun + 's'}"
+
+
+def capitalised(text: str) -> str:
+    return text[:1].upper() + text[1:]
 
 
 def joined(words: Sequence[str]) -> str:
