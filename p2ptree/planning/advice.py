@@ -9,6 +9,7 @@ import numpy as np
 from p2ptree.planning.links import components
 from p2ptree.planning.picking import pick
 from p2ptree.planning.planner import chosen_devices, plan
+from p2ptree.planning.wires import Wire, Wires
 from p2ptree.topology import Pair, Topology
 
 # Smaller gains are within the model's error.
@@ -56,19 +57,18 @@ class _Advisor:
         linked = {end for pair in topology.pairs if pair.nvlinks for end in (pair.a, pair.b)}
         rest = set(devices) - set(island)
         yield island, f"{_have(rest)} no NVLink" + (f" to {_listed(island)}" if rest & linked else "")
-        island = self._largest_island(
-            lambda pair: topology.gpu(pair.a).above[0] == topology.gpu(pair.b).above[0]
-        )
-        yield island, "The other GPUs are across a link between CPUs"
-        island = self._largest_island(lambda pair: pair.p2p)
-        yield island, f"{_have(set(devices) - set(island))} no peer access to {_listed(island)}"
+        # A cause is named only if the plan does fill such a wire.
+        full = Wires(topology).limits(self.plan)
+        cpu = {device: topology.gpu(device).above[0] for device in devices}
+        if any(set(wire) <= set(cpu.values()) for wire in full):
+            island = self._largest_island(lambda pair: cpu[pair.a] == cpu[pair.b])
+            yield island, "The link between CPUs is the limit"
         speed = {device: topology.pcie_bytes_per_s(device) for device in devices}
         slowest, fastest = min(speed.values()), max(speed.values())
         slow = {device for device in devices if speed[device] == slowest}
-        yield (
-            sorted(set(devices) - slow),
-            f"{_have(slow)} only {slowest / 1e9:.3g} GB/s of PCIe, against {fastest / 1e9:.3g}",
-        )
+        if any(Wire(f"gpu{device}", topology.gpu(device).above[-1]).undirected() in full for device in slow):
+            cause = f"{_have(slow)} only {slowest / 1e9:.3g} GB/s of PCIe, against {fastest / 1e9:.3g}"
+            yield sorted(set(devices) - slow), cause
 
     def fewer_gpus(self) -> Iterator[str]:
         count = len(self.devices)
@@ -87,7 +87,7 @@ class _Advisor:
             pair = max(gains, key=gains.__getitem__)
             if gains[pair] >= _WORTH_LEAVING_OUT:
                 yield (
-                    "Three GPUs send a third more each than two, on average, and share the same wires: "
+                    "Three GPUs put twice as much on the wires as two do: "
                     f"{_listed(pair)} alone reduce {gains[pair]:.1f} times as fast."
                 )
 

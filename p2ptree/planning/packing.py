@@ -113,6 +113,8 @@ class Packing:
             if self._keeps(depths <= depth, total):
                 break
         self._concentrate(np.where(depths <= depth, 1 + depths / 100, np.inf), total)
+        # Win back the slack that `total` left for rounding.
+        self._keeps(self._rates > 0, total)
         while self._drop_one(max_trees, total * (1 - _THINNING_LOSS)):
             pass
 

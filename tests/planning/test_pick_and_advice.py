@@ -75,6 +75,12 @@ def test_advice_names_a_narrow_link():
     ]
 
 
+def test_advice_names_the_link_between_sockets():
+    assert advise(machine("k80x4")) == [
+        "The link between CPUs is the limit: 0,1 alone reduce 2.0 times as fast."
+    ]
+
+
 def test_advice_names_the_pairs_whose_peer_access_would_help():
     assert advise(machine("caffe-4gpu")) == ["With peer access between 0 and 1, and between 2 and 3: +50%."]
     assert advise(regular(2, 2, 2, p2p_level="LOC")) == ["With peer access between 0 and 1: +100%."]
