@@ -73,10 +73,12 @@ std::optional<u32> try_rank_all_reduce(Rank& rank, nb::handle array, nb::handle 
   return run_rank(rank, {0, buffer.bytes(), kAllReduce, *buffer.type(), *op, 0, buffer.address(), buffer.address()}, lookout);
 }
 
-// Unlike Python's mmap, this holds no descriptor.
+// Unlike Python's mmap, this holds no descriptor. With none to map, it is private memory.
 struct Mapping {
   Mapping(int descriptor, u64 offset, u64 bytes)
-      : memory(mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, offset)), bytes(bytes) {
+      : memory(mmap(nullptr, bytes, PROT_READ | PROT_WRITE, descriptor < 0 ? MAP_PRIVATE | MAP_ANONYMOUS : MAP_SHARED,
+                    descriptor, offset)),
+        bytes(bytes) {
     if (memory != MAP_FAILED) return;
     PyErr_SetFromErrno(PyExc_OSError);
     throw nb::python_error();

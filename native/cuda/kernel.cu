@@ -19,8 +19,9 @@ struct Launch {
 };
 
 struct Copies {
+  u64 blocks;  // an item
   struct {
-    Address from, to;  // from nowhere means zeros
+    Address from, to;
     u64 bytes;
   } items[kMaxCopies];
 };
@@ -98,13 +99,12 @@ extern "C" __global__ void __launch_bounds__(kMaxThreads) p2ptree_collective(con
   if (threadIdx.x == 0) conclude(member, call, launch.workers);
 }
 
-// `blocks` blocks work on each item.
-extern "C" __global__ void __launch_bounds__(kMaxThreads) p2ptree_copy(const Copies copies, u32 blocks) {
-  const u32 index = blockIdx.x / blocks;
+extern "C" __global__ void __launch_bounds__(kMaxThreads) p2ptree_copy(const Copies copies) {
+  const u32 blocks = copies.blocks, index = blockIdx.x / blocks;
   const Address from = copies.items[index].from, to = copies.items[index].to;
   const u32 bytes = copies.items[index].bytes, stride = blocks * blockDim.x * kPackBytes;
   for (u32 offset = (blockIdx.x % blocks * blockDim.x + threadIdx.x) * kPackBytes; offset < bytes; offset += stride)
-    store_user(to + offset, bytes - offset, from ? load_user(from + offset, bytes - offset) : Pack{});
+    store_user(to + offset, bytes - offset, load_user(from + offset, bytes - offset));
 }
 
 }  // namespace p2ptree

@@ -1,0 +1,154 @@
+"""Averages lists of gradients or statistics, of mixed shapes and types, in a few messages."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from importlib import import_module
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from p2ptree.errors import Error, InputError
+from p2ptree.runtime.arguments import check_writable, first_overlap
+from p2ptree.runtime.packing import packed
+from p2ptree.runtime.tables import TYPE_NAMES, TYPES
+from p2ptree.runtime.views import Library, View, view_of
+
+# An array is worth packing while two copies of it cost less than a call of its own.
+_PACK_BELOW_BYTES = {False: 64 << 10, True: 4 << 20}  # by whether it is on a GPU
+_MESSAGE_BYTES = {False: 1 << 20, True: 32 << 20}
+
+
+class Entry(NamedTuple):
+    """What devices must agree on about one position of their lists. The library may differ."""
+
+    shape: tuple[int, ...]
+    type: int
+    on_gpu: bool
+    library: Library
+
+    def __str__(self) -> str:
+        return (
+            f"{TYPE_NAMES[self.type]} of shape {self.shape} {'on a GPU' if self.on_gpu else 'in host memory'}"
+        )
+
+
+def views_of(arrays: object, name: str) -> list[View | None]:
+    """One device's list, checked."""
+    if not isinstance(arrays, list | tuple):
+        raise InputError(
+            f"{name} is a {type(arrays).__name__}; pass a list of arrays, in which None is allowed"
+        )
+    views = [None if array is None else view_of(array, name, index) for index, array in enumerate(arrays)]
+    for index, view in enumerate(views):
+        if view is not None:
+            check_writable(view, f"{name}[{index}]")
+    if len({(view.gpu, view.library) for view in views if view is not None and view.gpu is not None}) > 1:
+        raise InputError(
+            f"{name} mixes GPUs, or CuPy and torch arrays on a GPU; average them in separate calls"
+        )
+    return views
+
+
+def check_apart(lists: Sequence[Sequence[View | None]], names: Sequence[str]) -> None:
+    named = {
+        view: (name, i)
+        for name, views in zip(names, lists, strict=True)
+        for i, view in enumerate(views)
+        if view
+    }
+    if overlap := first_overlap(list(named)):
+        first, second = ("{}[{}]".format(*named[view]) for view in overlap)
+        raise InputError(f"{first} and {second} share memory; list each array once")
+
+
+def entries_of(views: Sequence[View | None]) -> list[Entry | None]:
+    return [Entry(v.shape, v.type, v.gpu is not None, v.library) if v else None for v in views]
+
+
+def merge_entries(
+    lists: Sequence[Sequence[Entry | None]], who: str, error: type[Error]
+) -> list[Entry | None]:
+    """What each position holds on the devices that have it. `who` is a format that names a device."""
+    for index, entries in enumerate(lists):
+        if len(entries) != len(lists[0]):
+            counts = f"{who.format(index)} has {len(entries)} entries, {who.format(0)} has {len(lists[0])}"
+            raise error(f"{counts}; pass None for a missing gradient")
+    merged: list[Entry | None] = []
+    for position, column in enumerate(zip(*lists, strict=True)):
+        present = [(index, entry) for index, entry in enumerate(column) if entry]
+        for index, entry in present[1:]:
+            if entry[:3] != present[0][1][:3]:
+                raise error(
+                    f"entry {position} is {entry} in {who.format(index)}, and {present[0][1]} in "
+                    f"{who.format(present[0][0])}; list the same arrays in the same order"
+                )
+        merged.append(present[0][1] if present else None)
+    return merged
+
+
+def fill_in(
+    arrays: Sequence[Any], views: list[View | None], entries: Sequence[Entry | None], gpu: int | None
+) -> Any:
+    """The device's list with zeros where it lacks what another has. A list is completed in place."""
+    complete = arrays if isinstance(arrays, list) else list(arrays)
+    for position, entry in enumerate(entries):
+        if entry and views[position] is None:
+            # On a GPU the zeros must be made on the stream that the device's other arrays use.
+            alike = (view.library for view in views if view and (view.gpu is not None) == entry.on_gpu)
+            complete[position] = _zeros(entry, next(alike, entry.library), gpu if entry.on_gpu else None)
+            views[position] = view_of(complete[position], "a missing gradient")
+    return complete
+
+
+def _zeros(entry: Entry, library: Library, gpu: int | None) -> Any:
+    module = import_module(library)
+    if library == "torch":
+        device = "cpu" if gpu is None else f"cuda:{gpu}"
+        return module.zeros(entry.shape, dtype=getattr(module, TYPE_NAMES[entry.type]), device=device)
+    if library == "numpy":
+        return np.zeros(entry.shape, TYPES[entry.type])
+    with module.cuda.Device(gpu):
+        return module.zeros(entry.shape, TYPES[entry.type])
+
+
+def average(
+    lists: Sequence[Sequence[View | None]], reduce: Callable[[list[View], list[int | None]], None]
+) -> None:
+    """`lists` are this process's, filled in. `reduce` averages one message a device, on its stream."""
+    present = [[view for view in views if view is not None] for views in lists]
+    for positions in _messages(present[0]):
+        groups = [[views[position] for position in positions] for views in present]
+        streams = [_stream_of(group[0]) for group in groups]
+        with ExitStack() as stack:
+            messages = [
+                group[0] if len(group) == 1 else stack.enter_context(packed(group, stream, write_back=True))
+                for group, stream in zip(groups, streams, strict=True)
+            ]
+            reduce(messages, streams)
+
+
+def _stream_of(view: View) -> int | None:
+    if view.gpu is None:
+        return None
+    from p2ptree.runtime.cuda.arrays import stream_of
+
+    return stream_of(view, None)
+
+
+def _messages(views: Sequence[View]) -> Iterator[list[int]]:
+    """The positions that travel together."""
+    waiting: dict[tuple[int, bool], list[int]] = defaultdict(list)
+    waiting_bytes: dict[tuple[int, bool], int] = defaultdict(int)
+    for position, view in enumerate(views):
+        on_gpu = view.gpu is not None
+        kind = (view.type, on_gpu)
+        if view.nbytes >= _PACK_BELOW_BYTES[on_gpu]:
+            yield [position]
+        elif view.nbytes:
+            if waiting_bytes[kind] + view.nbytes > _MESSAGE_BYTES[on_gpu]:
+                del waiting_bytes[kind]
+                yield waiting.pop(kind)
+            waiting[kind].append(position)
+            waiting_bytes[kind] += view.nbytes
+    yield from waiting.values()

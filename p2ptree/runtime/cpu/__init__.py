@@ -1,0 +1,1 @@
+"""The CPU engines: threads in one process, and shared memory among several."""

@@ -1,0 +1,114 @@
+"""The CPU engine of a Communicator."""
+
+import ctypes
+import math
+import os
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from p2ptree import _native
+from p2ptree.planning import Rung
+from p2ptree.runtime.board import Board
+from p2ptree.runtime.cpu.plans import forests_of
+from p2ptree.runtime.job import Job, whole_pages
+from p2ptree.runtime.lanes import compile_rung, limits_of
+from p2ptree.runtime.layout import HOST, Layout, Tuning
+from p2ptree.runtime.messages import Call
+from p2ptree.runtime.tables import ALL_REDUCE, MISMATCH, SUM, TYPE_NAMES, last_finished
+from p2ptree.runtime.views import window
+from p2ptree.runtime.wording import EMPTY
+
+# A chunk is still in the second-level cache when it is summed. docs/performance.md has the measurements.
+TUNING = Tuning(workers=1, least_chunk_bytes=16 << 10, slot_bytes=64 << 10, ring_budget_bytes=12 << 20)
+_INT64, _UINT8 = TYPE_NAMES.index("int64"), TYPE_NAMES.index("uint8")
+
+T = TypeVar("T")
+
+
+class RankEngine:
+    """The engine still works after a MismatchError, but not after a PeerError."""
+
+    def __init__(self, job: Job, ladder: Sequence[Rung], tuning: Tuning = TUNING) -> None:
+        self._job, self.ladder = job, ladder
+        layout = Layout(job.size, [compile_rung(rung, tuning.workers) for rung in ladder], tuning, peers=None)
+        self.scratch_bytes = layout.region_bytes[HOST]
+        self.board = Board(job.shared_memory(self.scratch_bytes), layout)
+        base = self.board.memory.address
+        member = base + layout.members[job.rank].offset
+        table = layout.table(job.rank, {HOST: base}, job.timeout_s)
+        ctypes.memmove(member, table, len(table))
+        # A launcher that pins each rank to a core leaves it one, so that number says nothing.
+        cores = len(os.sched_getaffinity(0))
+        crowded = job.size > (cores if cores > 1 else os.cpu_count() or 1)
+        self._rank = _native.Rank(
+            member, base + layout.bell.offset, limits_of(ladder), forests_of(ladder), crowded
+        )
+        self.try_all_reduce = self._rank.try_all_reduce
+        self.also_watch: Callable[[], None] | None = None
+        self._segments = 0
+
+    def look_out(self) -> None:
+        """Called every few milliseconds of a wait."""
+        self.board.heed(self._job.rank, self._job.departures())
+        if self.also_watch:
+            self.also_watch()
+
+    def run(
+        self, call: Call, inputs: Sequence[int], outputs: Sequence[int], streams: Sequence[int] = ()
+    ) -> None:
+        if outcome := self._rank.run(*call, inputs[0], outputs[0], self.look_out):
+            self.fail(outcome)
+
+    def fail(self, outcome: int) -> None:
+        job = self._job
+        if outcome == MISMATCH:
+            # Read before recovering, which lets the other ranks go on and post again.
+            error = self.board.mismatch(last_finished(self.board.statuses[job.rank]))
+            if not self._rank.recover(self.look_out):
+                raise error
+        raise self.board.loss(job.rank, job.departures(), job.timeout_s)
+
+    def _sum(self, array: NDArray[Any], type_: int, purpose: int) -> None:
+        self.run((ALL_REDUCE, array.nbytes, type_, SUM, purpose), [array.ctypes.data], [array.ctypes.data])
+
+    def gather(self, value: T, value_type: type[T], purpose: int) -> list[T]:
+        """Every rank's value."""
+        data = np.frombuffer(msgspec.msgpack.encode(value), np.uint8)
+        ends = np.zeros(self._job.size + 1, np.int64)
+        ends[self._job.rank + 1 :] = data.size
+        self._sum(ends, _INT64, purpose)
+        joined = np.zeros(ends[-1], np.uint8)
+        parts = np.split(joined, ends[1:-1])
+        parts[self._job.rank][:] = data
+        self._sum(joined, _UINT8, purpose)
+        return [msgspec.msgpack.decode(part.tobytes(), type=value_type) for part in parts]
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+        part_bytes = whole_pages(max(self.gather(math.prod(shape) * dtype.itemsize, int, EMPTY)))
+        memory = self._job.shared_memory(part_bytes * self._job.size)
+        self._segments += 1
+        self._rank.add_segment(self._segments, memory.address, part_bytes)
+        part = _Part()
+        offset = self._job.rank * part_bytes
+        weakref.finalize(
+            part, _release, weakref.ref(self), memory, offset, part_bytes, os.getpid()
+        ).atexit = False
+        return window(memory.address + offset, dtype, shape, None, part)
+
+
+class _Part:
+    """Lives as long as an array from `empty` and the views of it."""
+
+
+def _release(
+    engine: "weakref.ref[RankEngine]", memory: _native.Mapping, offset: int, nbytes: int, pid: int
+) -> None:
+    if (alive := engine()) is not None:
+        alive._rank.remove_segment(memory.address, nbytes)
+    if pid == os.getpid():
+        memory.give_back(offset, nbytes)

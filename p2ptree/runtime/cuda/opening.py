@@ -1,0 +1,140 @@
+"""Opens a CUDA engine: plan, prove the edges, and plan again round those that fail."""
+
+import math
+import warnings
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from cupy.cuda import runtime
+
+from p2ptree.errors import Error, InputError
+from p2ptree.planning import Rung
+from p2ptree.runtime.cuda import kernel, trial
+from p2ptree.runtime.cuda.engine import CudaEngine
+from p2ptree.runtime.cuda.fabric import EdgeFault, Fabric
+from p2ptree.runtime.cuda.group import Group
+from p2ptree.runtime.cuda.memory import peer_access
+from p2ptree.runtime.lanes import RankPair, compile_rung, peer_pairs
+from p2ptree.runtime.layout import Layout, Tuning
+
+Replan = Callable[[Collection[RankPair]], Sequence[Rung]]
+
+
+@dataclass
+class Sizing:
+    """Launch and ring sizes. docs/performance.md has the arithmetic; tools/gpu-acceptance sweeps them."""
+
+    least_blocks: int = 4
+    most_blocks: int = 32
+    algbw_bytes_per_s_per_block: float = 6e9
+    most_threads: int = kernel.MAX_THREADS
+    passes_per_slot: int = 4  # a power of two; in a pass each thread has its loads in flight once
+    ring_budget_bytes: int = 160 << 20  # a GPU
+
+
+sizing = Sizing()
+
+
+class Card(NamedTuple):
+    """What all ranks need to know of each rank's GPU."""
+
+    bus_id: str
+    uuid: bytes
+    multiprocessors: int
+    threads: int
+
+
+def card_of(gpu: int) -> Card:
+    multiprocessors = runtime.deviceGetAttribute(runtime.cudaDevAttrMultiProcessorCount, gpu)
+    # CuPy reads the UUID as a C string, which can run past its 16 bytes.
+    uuid = runtime.getDeviceProperties(gpu)["uuid"][:16]
+    return Card(runtime.deviceGetPCIBusId(gpu), uuid, multiprocessors, kernel.block_threads(gpu))
+
+
+def tuning_for(cards: Sequence[Card], ladder: Sequence[Rung], threads: int) -> Tuning:
+    """The same on all ranks. Blocks take at most half of the multiprocessors, so all are resident at once."""
+    sharing = max(Counter(cards).values())
+    wanted = math.ceil(ladder[-1].plan.algbw_bytes_per_s / sizing.algbw_bytes_per_s_per_block)
+    if len(set(cards)) == 1 or not wanted:
+        wanted = sizing.most_blocks
+    room = min(card.multiprocessors for card in cards) // 2
+    blocks = min(max(wanted, sizing.least_blocks), sizing.most_blocks, room)
+    pass_bytes = (threads - kernel.WARP_THREADS) * kernel.BYTES_IN_FLIGHT_PER_THREAD
+    slot_bytes = pass_bytes * sizing.passes_per_slot
+    return Tuning(max(1, blocks // sharing), pass_bytes, slot_bytes, sizing.ring_budget_bytes // sharing)
+
+
+def open_engine(
+    group: Group, cards: Sequence[Card], replan: Replan, verify: bool, names: Sequence[str]
+) -> CudaEngine:
+    """`replan` gives every rank the same ladder, which avoids the pairs that it is given."""
+    threads = min(sizing.most_threads, *(card.threads for card in cards))
+    faults: list[EdgeFault] = []
+    proven: set[RankPair] = set()
+    while True:
+        ladder = replan({_pair(fault) for fault in faults})
+        pairs = peer_pairs(ladder)
+        untried = pairs - proven if verify else set()
+        found = trial.faults_of_edges(group, untried, threads) if untried else []
+        if not found:
+            proven |= untried
+            engine, found = _assemble(group, cards, ladder, threads, verify)
+            if engine:
+                break
+        if any(_pair(fault) in map(_pair, faults) for fault in found):
+            raise InputError(f"no plan avoids the faulty peer access: {_described(found, names)}")
+        faults += found
+        for fault in found:
+            if fault.source in group.gpus and fault.target in group.gpus:
+                peer_access.turn_off_idle((group.gpus[fault.source], group.gpus[fault.target]))
+
+    engine.faults = faults
+    if faults and 0 in group.gpus:
+        try:
+            warnings.warn(
+                f"p2ptree planned round peer access that does not work: {_described(faults, names)}. "
+                "Sums stay right but may be slower; `p2ptree doctor` looks for the cause",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        except BaseException:
+            engine.close(abandon=True)
+            raise
+    return engine
+
+
+def _assemble(
+    group: Group, cards: Sequence[Card], ladder: Sequence[Rung], threads: int, verify: bool
+) -> tuple[CudaEngine | None, list[EdgeFault]]:
+    tuning, pairs = tuning_for(cards, ladder, threads), peer_pairs(ladder)
+    layout = Layout(group.size, [compile_rung(rung, tuning.workers) for rung in ladder], tuning, pairs)
+    fabric = Fabric(group, layout, threads, group.timeout_s)
+    if fabric.refused:
+        fabric.close()
+        return None, fabric.refused
+    engine = CudaEngine(fabric, ladder, shot_block_bytes=16 * threads)
+    exact = False
+    try:
+        exact = not (verify and pairs) or trial.rehearses_exactly(engine, group)
+    finally:
+        if not exact:
+            with suppress(Error):
+                engine.close(abandon=True)
+    if exact:
+        return engine, []
+    # No one edge can be blamed, so none is trusted.
+    return None, [EdgeFault(a, b, "corrupt", "a trial allreduce went wrong") for a, b in sorted(pairs)]
+
+
+def _pair(fault: EdgeFault) -> RankPair:
+    return min(fault.source, fault.target), max(fault.source, fault.target)
+
+
+def _described(faults: Sequence[EdgeFault], names: Sequence[str], at_most: int = 6) -> str:
+    first_of_pair = sorted({_pair(fault): fault for fault in sorted(faults, reverse=True)}.values())
+    listed = [f"from {names[f.source]} to {names[f.target]} ({f.detail})" for f in first_of_pair[:at_most]]
+    more = f" and {len(first_of_pair) - at_most} more pairs" if len(first_of_pair) > at_most else ""
+    return ", ".join(listed) + more

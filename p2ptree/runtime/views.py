@@ -1,0 +1,170 @@
+"""One description of an array, whichever library it comes from."""
+
+import sys
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from p2ptree import _native
+from p2ptree.errors import InputError
+from p2ptree.runtime.tables import TYPE_NAMES, TYPES
+
+Library = Literal["numpy", "cupy", "torch"]
+
+_TYPE_OF_DTYPE = {dtype: code for code, dtype in enumerate(TYPES)}
+_TYPE_OF_TORCH_NAME = {f"torch.{name}": code for code, name in enumerate(TYPE_NAMES)}
+_DLPACK_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
+_DLPACK_HOSTS, _DLPACK_GPUS = (1, 3), (2, 13)  # pageable and pinned; device and managed
+
+
+class View:
+    """An array's memory. `gpu` is a CUDA ordinal, or None for host memory."""
+
+    __slots__ = ("address", "array", "contiguous", "gpu", "library", "nbytes", "type", "writable")
+
+    def __init__(
+        self, array: Any, library: Library, address: int, type_: int, gpu: int | None, contiguous: bool
+    ) -> None:
+        self.array, self.library, self.address, self.type = array, library, address, type_
+        self.gpu, self.contiguous = gpu, contiguous
+        self.nbytes: int = array.nbytes
+        self.writable: bool = library != "numpy" or array.flags.writeable
+
+    @property
+    def count(self) -> int:
+        return self.nbytes // TYPES[self.type].itemsize
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.array.shape)
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        """In bytes."""
+        if self.library == "torch":
+            return tuple(stride * self.array.itemsize for stride in self.array.stride())
+        return tuple(self.array.strides)
+
+    def window(self) -> NDArray[Any]:
+        """A NumPy array over the same addresses. For GPU memory it serves only to compare addresses."""
+        return window(self.address, TYPES[self.type], self.shape, self.strides, self.array)
+
+
+def window(
+    address: int, dtype: np.dtype[Any], shape: Sequence[int], strides: Sequence[int] | None, owner: object
+) -> NDArray[Any]:
+    """A NumPy array over memory that stays valid while `owner` lives."""
+    if 0 in shape:
+        return np.empty(shape, dtype)
+    interface = {
+        "version": 3,
+        "data": (address, False),
+        "typestr": f"u{dtype.itemsize}",
+        "shape": tuple(shape),
+        "strides": None if strides is None else tuple(strides),
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner)).view(dtype)
+
+
+class _Unusable(Exception):
+    """Completes a sentence that starts with the array's name."""
+
+
+def view_of(array: Any, name: str, index: int | None = None) -> View:
+    """Describes the array, or raises InputError calling it `name[index]`."""
+    try:
+        return (_readers.get(type(array)) or _reader_for(array))(array)
+    except _Unusable as problem:
+        raise InputError(f"{name if index is None else f'{name}[{index}]'} {problem}") from None
+
+
+def type_code(dtype: Any, name: str) -> int:
+    """The code of a NumPy or torch type, or of a type's name."""
+    try:
+        return (
+            _TYPE_OF_TORCH_NAME[str(dtype)]
+            if str(dtype) in _TYPE_OF_TORCH_NAME
+            else _type_of(np.dtype(dtype))
+        )
+    except (TypeError, _Unusable):
+        raise InputError(f"{name} is {dtype!r}; choose one of {', '.join(TYPE_NAMES)}") from None
+
+
+def _unsupported(type_name: object) -> _Unusable:
+    return _Unusable(f"has type {type_name}; cast it to one of {', '.join(TYPE_NAMES)}")
+
+
+def _type_of(dtype: np.dtype[Any]) -> int:
+    code = _TYPE_OF_DTYPE.get(dtype)
+    if code is None:
+        raise _unsupported(dtype)
+    return code
+
+
+def _read_numpy(array: NDArray[Any]) -> View:
+    return View(array, "numpy", array.ctypes.data, _type_of(array.dtype), None, array.flags.c_contiguous)
+
+
+def _read_cupy(array: Any) -> View:
+    # An empty array's pointer names no device.
+    memory = array.data
+    gpu = memory.device_id if memory.device_id >= 0 else array.device.id
+    return View(array, "cupy", memory.ptr, _type_of(array.dtype), gpu, array.flags.c_contiguous)
+
+
+def _read_torch(tensor: Any) -> View:
+    code = _TYPE_OF_TORCH_NAME.get(str(tensor.dtype))
+    if code is None:
+        raise _unsupported(tensor.dtype)
+    on_gpu = tensor.is_cuda
+    if not on_gpu and not tensor.is_cpu:
+        raise _Unusable(f"is on the device {tensor.device}; move it to the CPU or a CUDA GPU")
+    plain = tensor.layout is sys.modules["torch"].strided and not tensor.is_nested and not tensor.is_neg()
+    address = tensor.data_ptr() if plain else 0
+    if not address and (not plain or tensor.numel()):
+        raise _Unusable("is not an ordinary dense tensor; pass its to_dense(), to_local() or resolve_neg()")
+    return View(
+        tensor, "torch", address, code, tensor.get_device() if on_gpu else None, tensor.is_contiguous()
+    )
+
+
+def _read_dlpack(array: Any) -> View:
+    device_type, device = array.__dlpack_device__()
+    if device_type in _DLPACK_GPUS:
+        from p2ptree.runtime.cuda.arrays import import_dlpack
+
+        return _read_cupy(import_dlpack(array, device))
+    if device_type not in _DLPACK_HOSTS:
+        raise _Unusable(f"is on DLPack device type {device_type}; move it to the CPU or a CUDA GPU")
+    try:
+        address, kind, bits, shape, strides, writable, owner = _native.describe_dlpack(array)
+    except RuntimeError:
+        raise _Unusable("refuses to be exported by DLPack; pass a NumPy, CuPy or torch array") from None
+    type_name = f"{_DLPACK_KINDS.get(kind, 'unknown')}{bits}"
+    if type_name not in TYPE_NAMES:
+        raise _unsupported(type_name)
+    dtype = TYPES[TYPE_NAMES.index(type_name)]
+    imported = window(address, dtype, shape, [stride * dtype.itemsize for stride in strides], owner)
+    imported.flags.writeable = writable
+    return _read_numpy(imported)
+
+
+_readers: dict[type, Callable[[Any], View]] = {View: lambda view: view, np.ndarray: _read_numpy}
+
+
+def _reader_for(array: object) -> Callable[[Any], View]:
+    # An array's library is loaded already, so none is imported to ask.
+    for module, class_name, reader in (
+        ("numpy", "ndarray", _read_numpy),
+        ("cupy", "ndarray", _read_cupy),
+        ("torch", "Tensor", _read_torch),
+    ):
+        if isinstance(array, getattr(sys.modules.get(module), class_name, ())):
+            _readers[type(array)] = reader
+            return reader
+    if hasattr(array, "__dlpack__") and hasattr(array, "__dlpack_device__"):
+        return _read_dlpack
+    raise _Unusable(f"is a {type(array).__name__}; pass a NumPy, CuPy or torch array, or one with DLPack")

@@ -1,0 +1,212 @@
+import gc
+import itertools
+import os
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+from ranks import run_ranks
+from reference import (
+    FLOATS,
+    INTEGERS,
+    OPS,
+    assert_same_bits,
+    exact_inputs,
+    exact_result,
+    planned_result,
+    rough_inputs,
+)
+
+import p2ptree
+from p2ptree.runtime.cpu.plans import cpu_ladder
+from p2ptree.runtime.cpu.rank import TUNING, RankEngine
+from p2ptree.runtime.job import Job
+from p2ptree.runtime.lanes import compile_rung, ladder_of
+from p2ptree.runtime.layout import HOST, Layout, Tuning
+from p2ptree.runtime.tables import ALL_REDUCE, BROADCAST, MAX_DEVICES, REDUCE, TYPES
+from p2ptree.topology import synthetic
+
+
+@pytest.mark.parametrize("size", range(1, 9))
+@pytest.mark.parametrize("shared", [False, True], ids=["private", "empty"])
+def test_every_collective_is_exact(size, shared):
+    def work(name, rank, size):
+        with p2ptree.Communicator(name, rank, size) as comm:
+            for count, root in zip((0, 1, 1027, 40_001, 700_001), itertools.cycle(range(size)[::-1])):
+                inputs = exact_inputs(size, count)
+                total = exact_result(inputs)
+                array = comm.empty(count + rank)[rank:] if shared else np.empty(count, np.float32)
+                for call, options, expected in (
+                    (comm.all_reduce, {}, total),
+                    (comm.reduce, {"root": root}, total if rank == root else inputs[rank]),
+                    (comm.broadcast, {"root": root}, inputs[root]),
+                ):
+                    array[:] = inputs[rank]
+                    call(array, **options)
+                    np.testing.assert_array_equal(array, expected)
+
+    run_ranks(work, size)
+
+
+def test_every_op_on_every_type():
+    def work(name, rank, size):
+        with p2ptree.Communicator(name, rank, size) as comm:
+            for dtype, op, count in itertools.product(FLOATS + INTEGERS, OPS, (5, 50_001)):
+                inputs = exact_inputs(size, count, dtype)
+                expected = exact_result(inputs, op)
+                comm.all_reduce(inputs[rank], op)
+                np.testing.assert_array_equal(inputs[rank], expected)
+
+    run_ranks(work, 3)
+
+
+def test_private_and_shared_arrays_give_a_reducers_bits():
+    def work(name, rank, size):
+        with p2ptree.Communicator(name, rank, size) as comm:
+            for dtype, count in itertools.product(FLOATS, (99, 100_003)):
+                expected = rough_inputs(size, count, dtype)
+                own = expected[rank].copy()
+                p2ptree.all_reduce(expected, "avg")
+                first, second = comm.empty(count, dtype), comm.empty(count, dtype)
+                strided = np.empty((count, 2), dtype)[:, 0]
+                for choices in (
+                    [own.copy()] * 3,
+                    [first] * 3,
+                    [first, second, first],
+                    [first, strided, own.copy()],
+                ):
+                    choices[rank][:] = own
+                    comm.all_reduce(choices[rank], "avg")
+                    assert_same_bits(choices[rank].copy(), expected[0])
+
+    run_ranks(work, 3)
+
+
+PLANS = {
+    "pairing of 7": p2ptree.plan(synthetic(7, "pairs"), algorithm="pairing"),
+    "forest of 5": p2ptree.plan(p2ptree.machine("dgx1-v100"), [6, 0, 1, 4, 3]),
+    "forest without P2P": p2ptree.plan(p2ptree.machine("caffe-4gpu")),
+}
+
+
+@pytest.mark.parametrize("plan", PLANS.values(), ids=PLANS)
+def test_lanes_run_any_plan_through_tiny_rings(plan):
+    def work(name, rank, size):
+        engine = RankEngine(Job(name, rank, size, False, 60), ladder_of(plan), Tuning(1, 128, 256, 1 << 20))
+        for (type_, dtype), op, root in zip(
+            itertools.cycle(enumerate(TYPES[:4])), itertools.cycle([1, 0, 2]), range(size)
+        ):
+            inputs = rough_inputs(size, 9001 + root, dtype)
+            total = planned_result(plan, inputs, OPS[op])
+            for collective, writes, expected in (
+                (ALL_REDUCE, True, total),
+                (REDUCE, rank == root, total if rank == root else inputs[rank]),
+                (BROADCAST, rank != root, inputs[root]),
+            ):
+                array = inputs[rank].copy()
+                address = array.ctypes.data
+                engine.run((collective, array.nbytes, type_, op, root), [address], [address if writes else 0])
+                assert_same_bits(array, expected, (collective, root))
+
+    run_ranks(work, len(plan.devices))
+
+
+def test_more_ranks_than_one_word_of_a_subtree_mask():
+    def work(name, rank, size):
+        with p2ptree.Communicator(name, rank, size) as comm:
+            array = np.full(30_000, rank, np.int32)
+            comm.reduce(array, root=65)
+            comm.broadcast(array, root=65)
+            return np.unique(array).tolist()
+
+    assert run_ranks(work, 67) == [[67 * 66 // 2]] * 67
+
+
+@pytest.mark.parametrize("size", [2, 5, 16, 33, MAX_DEVICES])
+def test_scratch_is_at_most_16_mib_a_rank(size):
+    layout = Layout(size, [compile_rung(rung, 1) for rung in cpu_ladder(range(size))], TUNING, None)
+    assert 0 < layout.region_bytes[HOST] <= size * 2**24
+
+
+def test_average_fills_gaps_and_keeps_what_nobody_has():
+    import torch
+
+    def work(name, rank, size):
+        torch.set_num_threads(1)
+        arrays = [
+            torch.full((2, 3), 3.0 * rank) if rank else None,
+            np.array(rank + 1, np.int64),
+            None,
+            np.full(70_000, 6, np.float16) if rank == 1 else None,
+            torch.full((4, 2), float(rank)).T,
+        ]
+        with p2ptree.Communicator(name, rank, size) as comm:
+            for _ in range(2):
+                result = comm.average(arrays)
+                assert result[2] is None and tuple(result[0].shape) == (2, 3)
+                assert [np.unique(result[i]).tolist() for i in (0, 1, 3, 4)] == [[3], [2], [2], [1]]
+
+    run_ranks(work, 3)
+
+
+def shared_kib():
+    status = Path("/proc/self/status").read_text()
+    return int(status.split("RssShmem:")[1].split()[0])
+
+
+def test_nothing_outlives_close_but_the_arrays_from_empty():
+    def work(name, rank, size):
+        descriptors = set(os.listdir("/proc/self/fd"))
+        with p2ptree.Communicator(name, rank, size) as comm:
+            kept = comm.empty((3, 100_000), "int32")
+            kept[:] = 1
+            comm.all_reduce(kept)
+            before = shared_kib()
+            for _ in range(20):
+                comm.empty(1 << 20)[:] = 1
+            assert shared_kib() - before < 1024
+        gc.collect()
+        assert set(os.listdir("/proc/self/fd")) == descriptors
+        assert threading.active_count() == 1
+        assert (kept == size).all()
+        del kept
+        assert "memfd:p2ptree" not in Path("/proc/self/maps").read_text()
+
+    run_ranks(work, 3)
+
+
+def test_two_threads_take_turns():
+    def work(name, rank, size):
+        totals = []
+
+        def calls():
+            for _ in range(200):
+                array = np.ones(50_000, np.float32)
+                comm.all_reduce(array)
+                totals.append(np.unique(array).tolist())
+
+        with p2ptree.Communicator(name, rank, size) as comm:
+            other = threading.Thread(target=calls)
+            other.start()
+            calls()
+            other.join()
+        assert totals == [[size]] * 400
+
+    run_ranks(work, 2)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("", 0, 1), "name is ''"),
+        (("job", 2, 2), "rank is 2; choose from 0 to 1"),
+        (("job", "0", 2), "rank is '0'"),
+        (("job", 0, 129), "size is 129"),
+        (("job", 0, 1, None, -1), "timeout is -1"),
+        (("job-on-no-gpu", 0, 1, 999), "NVIDIA driver|device is 999"),
+    ],
+)
+def test_a_bad_communicator_is_refused(arguments, message):
+    with pytest.raises(p2ptree.InputError, match=message):
+        p2ptree.Communicator(*arguments)
