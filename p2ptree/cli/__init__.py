@@ -33,7 +33,9 @@ def run(arguments: Sequence[str]) -> int:
         return _application()(arguments, prog_name="p2ptree", standalone_mode=False) or 0
     except typer.TyperException as error:
         context = getattr(error, "ctx", None)
-        complain(f"{error.format_message()} See `{context.command_path if context else 'p2ptree'} --help`.")
+        message = error.format_message()
+        stop = "" if message.endswith((".", "?")) else "."
+        complain(f"{message}{stop} See `{context.command_path if context else 'p2ptree'} --help`.")
         return _BAD_INPUT
     except Error as error:
         complain(str(error))

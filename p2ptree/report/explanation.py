@@ -87,7 +87,7 @@ def bandwidth(plan: Plan) -> str:
     if count == 1:
         return "One GPU has nothing to reduce with, so no data moves."
     algbw, bound = plan.algbw_bytes_per_s, plan.bound_bytes_per_s
-    text = f"{words.rate(algbw)} (bus bandwidth {words.rate(algbw * 2 * (count - 1) / count)})"
+    text = f"Bandwidth {words.rate(algbw)} (bus bandwidth {words.rate(algbw * 2 * (count - 1) / count)})"
     if algbw < _OPTIMAL * bound:
         return f"{text}, {algbw / bound:.0%} of the {words.rate(bound)} that the best forest can reach."
     by_nvlink = all(edge.via == "nvlink" for tree in plan.trees for edge in tree.edges) and not plan.hybrid
@@ -132,7 +132,8 @@ def fallbacks(topology: Topology, plan: Plan) -> list[str]:
         if via == "host":
             by_cause["through host memory", _why_by_host(plan, pair)].append(pair)
         elif via == "pcie" and has_nvlink and not plan.hybrid:
-            by_cause["over PCIe", "there is no NVLink between them"].append(pair)
+            cause = "their NVLink is full" if pair.nvlinks else "there is no NVLink between them"
+            by_cause["over PCIe", cause].append(pair)
     sentences = []
     for (route, cause), pairs in by_cause.items():
         named = words.pairs_among(pairs, topology.pairs)

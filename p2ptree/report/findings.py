@@ -46,12 +46,15 @@ def _refusals(topology: Topology) -> Iterator[Finding]:
     by_reason = defaultdict(list)
     for pair in topology.pairs:
         if not (pair.p2p or pair.corrupt or is_assumed(pair)):
-            by_reason["it works in one direction only" if pair.one_way else pair.reason].append(pair)
+            by_reason["peer access works in one direction only" if pair.one_way else pair.reason].append(pair)
     for reason, pairs in by_reason.items():
         if len(pairs) == 1:
             reason = pairs[0].reason or reason
         named = words.pairs_among(pairs, topology.pairs)
-        yield Finding("no P2P", f"No peer access for {named}{f': {reason}' if reason else ''}.")
+        if reason and "peer access" in reason:
+            yield Finding("no P2P", f"For {named}, {reason}.")
+        else:
+            yield Finding("no P2P", f"No peer access for {named}{f': {reason}' if reason else ''}.")
 
 
 def _assumptions(topology: Topology, sources: Sequence[str]) -> Iterator[Finding]:

@@ -22,6 +22,7 @@ class Heading(NamedTuple):
     title: str
     hardware: str
     numbering: str
+    basis: str  # of the figures
 
 
 def heading(machine: Topology, topology: Topology, sources: Sequence[str]) -> Heading:
@@ -36,7 +37,11 @@ def heading(machine: Topology, topology: Topology, sources: Sequence[str]) -> He
         numbering = _NUMBERINGS[topology.numbering]
         if sources and topology.numbering == "cuda":
             numbering = "the CUDA ordinals of the process that saved it"
-    return Heading(title, _hardware(topology), f"GPU numbers are {numbering}.")
+    measured = any(gpu.measured_pcie_bytes_per_s for gpu in topology.gpus) or any(
+        pair.nvlinks and pair.measured_peer_bytes_per_s for pair in topology.pairs
+    )
+    basis = "Figures are modelled, from measured link speeds." if measured else "Figures are modelled."
+    return Heading(title, _hardware(topology), f"GPU numbers are {numbering}.", basis)
 
 
 def _hardware(topology: Topology) -> str:

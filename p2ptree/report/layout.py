@@ -100,7 +100,7 @@ class _Draughtsman:
         self._cpu_bar = len(self._cpus) > (_MOST_CPUS_JOINED if rows == 1 else 1)
         self._nvlink_bar = topology.nvswitch or rows > 1 or len(self._linked) > _MOST_NVLINKS_DRAWN
         self._drop, self._track = (58, 36) if stacked else (48, 24)
-        self._pitch = max(62 if stacked else 150 if per_row <= 4 else 114, *self._pitches_needed())
+        self._pitch = max(68 if stacked else 150 if per_row <= 4 else 114, *self._pitches_needed())
         self.layout.width = per_row * self._pitch + 2 * _PADDING
         for start in range(0, len(gpus), per_row):
             self.layout.height += _ROW_GAP if start else 0
@@ -112,7 +112,7 @@ class _Draughtsman:
 
         def room(name: str, ports: int = 1, load: str = "100%") -> float:
             width, _ = label_size(name, load, self.layout.stacked_labels)
-            return width + (ports - 1) * PORT_SPACING + 4
+            return width + (ports - 1) * PORT_SPACING + 6
 
         yield from (room(words.rate(speed)) for speed in set(self._wires.capacity.values()))
         if len(self._cpus) > 1 and not self._cpu_bar:

@@ -35,8 +35,10 @@ def svg(summary: Summary) -> str:
     poster = Poster(layout.width, summary.findings)
     poster.write("title", heading.title)
     poster.write("body", heading.hardware)
-    poster.write("aside", f"{heading.numbering} Speeds and loads are modelled.")
+    poster.write("aside", f"{heading.numbering} {heading.basis}")
     poster.skip(6)
+    for fault in summary.faults():
+        poster.add_finding(fault)
     machine_at = ((poster.width - layout.width) / 2, poster.skip(layout.height))
     poster.add_key(_key(view, f"{view.sketches[0].title}, towards its root" if view.sketches else ""))
     poster.write("aside", _how_to_read(summary, layout))
@@ -121,8 +123,8 @@ def _routes_key(plans: list[Plan]) -> list[tuple[str, str]]:
 
 
 def _how_to_read(summary: Summary, layout: Layout) -> str:
-    text = "A label gives a wire's speed each way"
-    text += ", and how busy the whole plan keeps it." if summary.topology.pairs else "."
+    text = "Labels give each wire's speed"
+    text += " and how busy the plan keeps it." if summary.topology.pairs else "."
     capacity = summary.best.wires.capacity
     bundles: dict[str, list[float]] = {}
     for line in layout.lines:

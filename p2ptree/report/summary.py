@@ -20,14 +20,16 @@ class Summary:
     best: Forecast
     findings: tuple[Finding, ...]
 
+    def faults(self) -> list[Finding]:
+        """Every format opens with these."""
+        return [finding for finding in self.findings if finding.kind == "fault"]
+
     def remarks(self) -> list[Finding]:
-        """The findings, why the pairing falls back and the advice, as the one list that a picture has."""
+        """The other findings, why the pairing falls back, and the advice: the one list of a picture."""
+        causes = fallbacks(self.topology, self.pairing)
         return [
-            *self.findings,
-            *(
-                Finding("fallback", f"In the pairing, {text}")
-                for text in fallbacks(self.topology, self.pairing)
-            ),
+            *self.findings[len(self.faults()) :],
+            *(Finding("fallback", f"In the pairing, {text}") for text in causes),
             *(Finding("advice", text) for text in self.best.advice),
         ]
 

@@ -17,14 +17,18 @@ _MOST_TREES_LISTED = 16
 
 def report_text(summary: Summary, width: int = 100) -> str:
     topology, best = summary.topology, summary.best
+    faults = summary.faults()
     pairing = definitions(explanation.round_texts(topology, summary.pairing), width)
     pairing.append("")
     pairing += _answer_lines(topology, best.wires, summary.pairing, width)
     answers = _answer_lines(topology, best.wires, best.plan, width, explain=False)
     if topology.pairs and summary.pairing.algbw_bytes_per_s >= 0.999 * best.plan.algbw_bytes_per_s:
-        answers = paragraph(f"{words.rate(best.plan.algbw_bytes_per_s)}, as for the pairing above.", width)
+        answers = paragraph(
+            f"Bandwidth {words.rate(best.plan.algbw_bytes_per_s)}, as for the pairing above.", width
+        )
     return document(
         heading_lines(summary.heading, width),
+        finding_lines(faults, width),
         titled(
             "Machine, with the speed of each PCIe link",
             wiring.tree_lines(best.wires.topology, topology.gpus, width),
@@ -32,7 +36,7 @@ def report_text(summary: Summary, width: int = 100) -> str:
         titled("Links", wiring.link_lines(topology, width)),
         titled("Pairs, round by round (a<-b: b is summed into a)", pairing if topology.pairs else []),
         titled(f"Best plan for a large array: {explanation.shape(best.plan)}", answers),
-        *_closing_sections(best, summary.findings, width),
+        *_closing_sections(best, summary.findings[len(faults) :], width),
     )
 
 
@@ -54,13 +58,13 @@ def plan_text(forecast: Forecast, sources: Sequence[str], width: int = 100) -> s
     return document(
         heading_lines(heading(forecast.wires.topology, topology, sources), width),
         titled(f"Plan for {array} on {words.gpus(plan.devices)}: {explanation.shape(plan)}", steps),
-        titled("Bandwidth", _answer_lines(topology, forecast.wires, plan, width)),
+        titled("What the wires allow", _answer_lines(topology, forecast.wires, plan, width)),
         *_closing_sections(forecast, findings(topology, sources), width),
     )
 
 
 def heading_lines(heading: Heading, width: int) -> list[str]:
-    lines = (f"{heading.title}: {heading.hardware}", heading.numbering, "Speeds and times are modelled.")
+    lines = (f"{heading.title}: {heading.hardware}", heading.numbering, heading.basis)
     if len(together := " ".join(lines[1:])) <= width:
         return [*paragraph(lines[0], width, ""), together]
     return [wrapped for line in lines for wrapped in paragraph(line, width, "")]
@@ -77,14 +81,16 @@ def finding_lines(found: Iterable[Finding], width: int) -> list[str]:
 
 def _closing_sections(forecast: Forecast, found: Iterable[Finding], width: int) -> list[list[str]]:
     rows = [
-        (words.size(each.nbytes), words.duration(each.time_s), words.rate(each.algbw_bytes_per_s))
+        (
+            words.size(each.nbytes),
+            words.duration(each.time_s),
+            words.rate(each.algbw_bytes_per_s),
+            explanation.shape(each.plan),
+        )
         for each in forecast.predictions
     ]
-    rows = [
-        (*row, explanation.shape(each.plan)) for row, each in zip(rows, forecast.predictions, strict=True)
-    ]
     return [
-        titled("Predicted time of an allreduce", table(rows, ">>><") if rows else []),
+        titled("Predicted time of an allreduce", table(rows, ">>><")),
         titled("Findings", finding_lines(found, width)),
         titled(
             "What a change would bring",

@@ -30,9 +30,9 @@ def tree_lines(topology: Topology, shown: Sequence[Gpu], width: int) -> list[str
     if len(shown) > MOST_GPUS_IN_FULL:
         lines = _abridged_tree(topology, shown, width)
     else:
-        rows = []
+        rows: list[tuple[str, ...]] = []
         for cpu, gpus in cpus.items():
-            rows.append((str(cpu), "", "", ""))
+            rows.append((printable(str(cpu), _LONGEST_NAME), "", "", ""))
             rows += _branches(topology, gpus, 1, "")
         lines = table(rows, "<<<<")
     if len(cpus) > 1:
@@ -50,7 +50,7 @@ def below(gpus: Sequence[Gpu], depth: int) -> dict[str | int, list[Gpu]]:
     """The nodes at a depth of the PCIe tree, each with the GPUs under it. A GPU's node is its index."""
     nodes: dict[str | int, list[Gpu]] = {}
     for gpu in gpus:
-        nodes.setdefault((*gpu.above, gpu.index)[depth], []).append(gpu)
+        nodes.setdefault(gpu.above[depth] if depth < len(gpu.above) else gpu.index, []).append(gpu)
     return nodes
 
 
@@ -87,7 +87,7 @@ def _abridged_tree(topology: Topology, shown: Sequence[Gpu], width: int) -> list
         speeds = [topology.pcie_bytes_per_s(gpu.index) for gpu in gpus]
         switches = {switch for gpu in gpus for switch in gpu.above[1:]}
         kind = len(gpus), len(switches), words.rates(speeds)
-        kinds.setdefault(kind, []).append(str(cpu))
+        kinds.setdefault(kind, []).append(printable(str(cpu), _LONGEST_NAME))
         devices.setdefault(kind, []).extend(gpu.index for gpu in gpus)
     entries = []
     for kind, cpus in kinds.items():

@@ -11,8 +11,8 @@ _MOST_PAIRS_NAMED = 12
 
 
 def figure(value: float) -> str:
-    """To three digits, and never with an exponent."""
-    return f"{value:.0f}" if value >= 100 else f"{value:.3g}" if value >= 0.001 else f"{value:.3f}"
+    """To three digits or four decimals, and never with an exponent."""
+    return f"{value:.0f}" if value >= 100 else f"{round(value, 4):.3g}"
 
 
 def rate(bytes_per_s: float) -> str:
@@ -70,6 +70,9 @@ def pairs_among(pairs: Sequence[Pair], every: Sequence[Pair]) -> str:
     labels = sorted({pair.link for pair in pairs})
     if len(pairs) > 4 and len(pairs) == sum(pair.link in labels for pair in every):
         return f"the {len(pairs)} {joined(labels)} pairs"
+    if len(every) - len(pairs) < min(len(pairs) - 2, _MOST_PAIRS_NAMED):
+        named = set(pairs)
+        return f"all pairs but {joined([f'{pair.a}-{pair.b}' for pair in every if pair not in named])}"
     names = [f"{pair.a}-{pair.b}" for pair in pairs[:_MOST_PAIRS_NAMED]]
     if len(pairs) > len(names):
         names.append(f"{len(pairs) - len(names)} more")
