@@ -11,8 +11,8 @@ from p2ptree.report import words
 from p2ptree.report.findings import is_assumed
 from p2ptree.topology import Pair, Topology
 
-# The planner stops within this much of its bound.
-_OPTIMAL = 0.99
+# A plan this near its bound differs from it by the solver's rounding.
+_OPTIMAL = 0.9999
 _MOST_EDGES_LISTED = 16
 # A wire is full if it is busy for what rounds to 100% of the time.
 FULL = 0.995
@@ -82,16 +82,21 @@ def shape(plan: Plan) -> str:
     return f"forest of {len(plan.trees)} trees" if len(plan.trees) > 1 else "one tree"
 
 
-def bandwidth(plan: Plan) -> str:
+def bandwidth(topology: Topology, plan: Plan) -> str:
+    """The plan's bandwidth, against the bound that its proof gives."""
     count = len(plan.devices)
     if count == 1:
         return "One GPU has nothing to reduce with, so no data moves."
     algbw, bound = plan.algbw_bytes_per_s, plan.bound_bytes_per_s
     text = f"Bandwidth {words.rate(algbw)} (bus bandwidth {words.rate(algbw * 2 * (count - 1) / count)})"
-    if algbw < _OPTIMAL * bound:
-        return f"{text}, {algbw / bound:.0%} of the {words.rate(bound)} that the best forest can reach."
     by_nvlink = all(edge.via == "nvlink" for tree in plan.trees for edge in tree.edges) and not plan.hybrid
-    return f"{text}. No forest on these {'NVLinks' if by_nvlink else 'wires'} can do better."
+    forest = f"forest on these {'NVLinks' if by_nvlink else 'wires'}"
+    if len(plan.peers) < sum(pair.p2p for pair in topology.pairs):
+        forest += " and peers (a GPU can have only eight)"
+    if algbw >= _OPTIMAL * bound:
+        return f"{text}. No {forest} can do better."
+    part = "within 1%" if algbw >= 0.99 * bound else f"{algbw / bound:.0%}"
+    return f"{text}: {part} of the {words.rate(bound)} that no {forest} can exceed."
 
 
 def busy_fractions(wires: Wires, plan: Plan) -> dict[Wire, float]:

@@ -44,7 +44,7 @@ def svg(summary: Summary) -> str:
     poster.write("aside", _how_to_read(summary, layout))
     poster.skip(12)
     poster.write("heading", f"Best plan for a large array: {explanation.shape(best.plan)}")
-    poster.write("body", explanation.bandwidth(best.plan))
+    poster.write("body", explanation.bandwidth(summary.topology, best.plan))
     poster.write("body", explanation.limit(best.wires, best.plan))
     if view.sketches:
         _add_trees(poster, summary)

@@ -103,7 +103,7 @@ def _answer_lines(
     topology: Topology, wires: Wires, plan: Plan, width: int, explain: bool = True
 ) -> list[str]:
     sentences = list(map(words.capitalised, explanation.fallbacks(topology, plan))) if explain else []
-    sentences += [explanation.bandwidth(plan), explanation.limit(wires, plan)]
+    sentences += [explanation.bandwidth(topology, plan), explanation.limit(wires, plan)]
     return [line for sentence in sentences for line in paragraph(sentence, width)]
 
 

@@ -8,7 +8,7 @@ from p2ptree.report import words
 from p2ptree.report.findings import is_assumed
 from p2ptree.report.terminal import INDENT, definitions, paragraph, table
 from p2ptree.topology import Gpu, Pair, Topology
-from p2ptree.topology.wording import printable
+from p2ptree.topology.wording import listed_pairs, printable
 
 # Beyond this, a line for each GPU and a cell for each pair are more than anyone reads.
 MOST_GPUS_IN_FULL = 16
@@ -126,10 +126,15 @@ def evidence(topology: Topology) -> str:
 
 def label_counts(topology: Topology) -> list[tuple[str, str]]:
     """What stands in for the matrix on a large machine."""
-    kinds: dict[str, list[Pair]] = {}
+    kinds: dict[str, list[tuple[int, int]]] = {}
     for pair in topology.pairs:
-        kinds.setdefault(pair.link + mark(pair), []).append(pair)
-    return [(label, words.pairs_among(pairs, topology.pairs)) for label, pairs in kinds.items()]
+        kinds.setdefault(pair.link + mark(pair), []).append((pair.a, pair.b))
+    if len(kinds) == 1:
+        return [(label, f"all {len(pairs)} pairs") for label, pairs in kinds.items()]
+    return [
+        (label, f"{words.counted(len(pairs), 'pair')}: {listed_pairs(pairs)}")
+        for label, pairs in kinds.items()
+    ]
 
 
 def link_lines(topology: Topology, width: int) -> list[str]:

@@ -1,10 +1,22 @@
 """`report`, `plan` and `machines`."""
 
 import json
+import os
+import subprocess
+import sys
 from xml.etree import ElementTree
 
 import pytest
-from report_samples import BRIDGED_PAIR_AND_ONE, HOSTILE, as_json, command, succeeding, troubled, unwrapped
+from report_samples import (
+    BRIDGED_PAIR_AND_ONE,
+    HOSTILE,
+    PEER_STATUS,
+    as_json,
+    command,
+    succeeding,
+    troubled,
+    unwrapped,
+)
 from support import SHARED, needs_corpus
 
 import p2ptree
@@ -51,6 +63,21 @@ def test_each_suffix_saves_its_format_and_stdout_stays_json(capsys, matrix, tmp_
     assert ElementTree.parse(paths["svg"]).getroot().tag == "{http://www.w3.org/2000/svg}svg"
     assert paths["HTML"].read_text().startswith("<!DOCTYPE html>")
     assert unwrapped(paths["txt"].read_text()) == unwrapped(succeeding(capsys, "report", matrix))
+
+
+def test_the_command_that_a_report_offers_settles_its_assumptions(capsys, tmp_path):
+    matrix = tmp_path / "it's $(a) topo.txt"
+    matrix.write_text(BRIDGED_PAIR_AND_ONE)
+    (offered,) = as_json(capsys, "report", matrix)["findings"][0]["commands"]
+    for name, body in (
+        ("nvidia-smi", f'[ "$*" = "topo -p2p w" ] && echo "{PEER_STATUS}"'),
+        ("p2ptree", f'exec "{sys.executable}" -m p2ptree "$@"'),
+    ):
+        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    environment = {**os.environ, "PATH": str(tmp_path)}
+    text = subprocess.check_output(["/bin/sh", "-c", offered], env=environment, text=True, timeout=60)
+    assert "Peer access: 2 of 3 pairs (reported)." in text and "assumed" not in text
 
 
 def test_an_input_is_never_overwritten(capsys, matrix):

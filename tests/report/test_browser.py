@@ -169,11 +169,14 @@ def test_markup_in_names_stays_text_and_nothing_is_fetched(open_report, tab, ren
     assert "\x1b" not in text and "\u202e" not in text
 
 
-def test_the_readmes_picture_is_todays_and_loads_as_an_image(open_report):
+def test_the_readmes_picture_has_todays_figures_and_loads_as_an_image(open_report):
     path = REPO / "docs/images/report.svg"
-    expected = markup.svg(summarise(machine("dgx1-v100"), [0, 1, 2, 4, 5], ["dgx1-v100"])) + "\n"
-    assert path.read_text(encoding="utf-8") == expected, (
-        "redraw it: p2ptree report dgx1-v100 --devices 0,1,2,4,5 --output docs/images/report.svg"
-    )
+    # Several forests are optimal, and which one the solver finds may depend on its version.
+    alike = ".title, .box text, .label text, .badge text, .code"
+    today = markup.svg(summarise(machine("dgx1-v100"), [0, 1, 2, 4, 5], ["dgx1-v100"]))
+    saved = path.read_text(encoding="utf-8")
+    redraw = "redraw it: p2ptree report dgx1-v100 --devices 0,1,2,4,5 --output docs/images/report.svg"
+    assert shown(open_report(saved, ".svg"), alike) == shown(open_report(today, ".svg"), alike), redraw
+    assert re.search(r"Bandwidth .*?\)", today)[0] in saved, redraw
     tab = open_report(f'<img src="{path.as_uri()}">', ".html")
     assert 600 < tab.evaluate("document.images[0].naturalWidth") <= 830  # GitHub's column

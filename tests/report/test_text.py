@@ -15,6 +15,7 @@ from report_samples import (
 
 from p2ptree import machine, parse
 from p2ptree.report import words
+from p2ptree.report.explanation import bandwidth
 from p2ptree.report.forecast import forecast
 from p2ptree.report.summary import summarise
 from p2ptree.report.text import plan_text, report_text
@@ -102,6 +103,24 @@ def test_the_peer_limit_is_given_as_a_cause():
     assert "go through host memory: a GPU can have only eight peers." in unwrapped(
         report(nvlink_mesh(11, lambda a, b: a == 0))
     )
+
+
+def test_only_a_plan_at_its_bound_is_called_the_best():
+    topology = machine("dgx1-v100")
+    best = forecast(topology).plan
+    texts = [
+        bandwidth(topology, replace(best, algbw_bytes_per_s=algbw, bound_bytes_per_s=80e9))
+        for algbw in (80e9, 79.6e9, 20e9)
+    ]
+    assert texts[0].endswith("(bus bandwidth 140 GB/s). No forest on these NVLinks can do better.")
+    assert texts[1].endswith(": within 1% of the 80 GB/s that no forest on these NVLinks can exceed.")
+    assert ": 25% of the 80 GB/s" in texts[2]
+
+
+def test_a_large_machine_is_abridged():
+    text = report(synthetic(19, "pairs"))
+    assert section(text, "Machine") == ["  cpu0  19 GPUs behind 9 PCIe switches, at 12 GB/s: GPUs 0-18."]
+    assert [line.split(":")[0] for line in section(text, "Links")] == ["  PIX   9 pairs", "  PHB*  162 pairs"]
 
 
 def test_a_failed_data_test_comes_first():
