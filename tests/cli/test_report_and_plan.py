@@ -96,6 +96,11 @@ def test_markup_in_names_stays_text(capsys, tmp_path, name):
     assert succeeding(capsys, *name, path, "--gpu", HOSTILE, "--json").replace("\n", "").isprintable()
 
 
+def test_the_name_of_a_saved_file_stays_text(capsys, tmp_path):
+    status, _, remark = command(capsys, "plan", "k80x4", "--output", tmp_path / "[red]\x1b[2J.json")
+    assert (status, remark) == (0, f"Saved {tmp_path}/[red]\\x1b[2J.json\n")
+
+
 def test_a_saved_plan_loads_and_is_the_librarys(capsys, tmp_path):
     path, machine = tmp_path / "plan.json", p2ptree.machine("dgx1-v100")
     document = as_json(capsys, "plan", "dgx1-v100", "--devices", "4,0,1", "--hybrid", "--output", path)

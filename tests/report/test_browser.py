@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
+from planning_machines import random_machine
 from report_samples import HOSTILE, awkward_machines, named, troubled
 from support import REPO, SHARED, needs_corpus
 
@@ -43,6 +44,12 @@ def shown(tab, selector):
 def test_nothing_in_a_picture_overlaps_or_is_clipped(open_report, name):
     tab = open_report(markup.svg(summarise(MACHINES[name], sources=["topo.txt"])), ".svg")
     assert sorted(shown(tab, ".gpu .name")) == sorted(f"GPU {device}" for device in MACHINES[name].devices)
+    assert tab.evaluate(FLAWS) == []
+
+
+@pytest.mark.parametrize("count", [2, 4, 6, 9, 11, 16])
+def test_pages_of_random_machines_have_no_flaw(open_report, count):
+    tab = open_report(markup.html(summarise(random_machine(0, count))), ".html")
     assert tab.evaluate(FLAWS) == []
 
 
