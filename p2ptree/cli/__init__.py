@@ -16,6 +16,7 @@ COMMANDS = (
     "report",
     "plan",
     "pick",
+    "bench",
     "machines",
 )
 

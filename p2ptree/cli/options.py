@@ -50,6 +50,27 @@ Algorithm = Annotated[
     ),
 ]
 Hybrid = Annotated[bool, typer.Option("--hybrid", help="Let a forest use PCIe beside NVLink.")]
+Engine = Annotated[
+    str,
+    typer.Option(
+        "--engine",
+        metavar="auto|cpu|cuda",
+        help="auto is cuda for this machine's GPUs, and cpu for a source or where there is no GPU.",
+    ),
+]
+Count = Annotated[
+    int | None,
+    typer.Option(
+        "-g",
+        "--ngpus",
+        metavar="N",
+        min=1,
+        help="Use the first N devices, not all. With no GPU and no source, make N CPU devices.",
+    ),
+]
+PeerTimeout = Annotated[
+    float, typer.Option("-T", "--timeout", metavar="SECONDS", help="The longest wait for another device.")
+]
 
 _SIZE = re.compile(r"([0-9]{1,20}\.?[0-9]{0,20}|\.[0-9]{1,20}) ?(?:([KMGT])(?:I?B)?|B)?")
 _DEVICE_OR_RANGE = re.compile(r"([0-9]{1,4})(?:-([0-9]{1,4}))?")

@@ -1,0 +1,87 @@
+"""A trial's arrays, in host memory or on GPUs. Data is made by NumPy and copied, so no kernel is compiled."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from p2ptree.errors import InputError
+from p2ptree.trials.exact import Array, Pattern
+
+_MIB = 1 << 20
+_WORKING_COPIES = 3  # in host memory while a result is checked
+
+
+class Buffers:
+    """`nbytes` for each device, on its CUDA ordinal or, for None, in host memory."""
+
+    def __init__(self, gpus: Sequence[int | None], nbytes: int) -> None:
+        self._blocks = [_allocate(gpu, nbytes) for gpu in gpus]
+
+    def arrays(self, pattern: Pattern, count: int) -> list[Any]:
+        return [block[: count * pattern.dtype.itemsize].view(pattern.dtype) for block in self._blocks]
+
+
+def check_room(gpus: Sequence[int | None], nbytes: int, copies: int) -> None:
+    """Refuses sizes that would end in swapping or in the kernel's out-of-memory killer."""
+    needs = Counter(list(gpus) * copies) + Counter({None: _WORKING_COPIES})
+    for gpu, arrays in needs.items():
+        if arrays * nbytes > (room := _room_bytes(gpu)):
+            place = "this machine has" if gpu is None else f"GPU {gpu} has free"
+            raise InputError(
+                f"{arrays} arrays of {nbytes // _MIB} MiB need more than the {room // _MIB} MiB "
+                f"that {place}; lower -e or -g."
+            )
+
+
+def fill(arrays: Sequence[Any], pattern: Pattern) -> None:
+    pattern.advance()
+    for position, array in enumerate(arrays):
+        _store(array, pattern.input(position, len(array)))
+    wait_for(arrays)
+
+
+def poison(arrays: Sequence[Any], pattern: Pattern) -> None:
+    values = pattern.poison(len(arrays[0]))
+    for array in arrays:
+        _store(array, values)
+    wait_for(arrays)
+
+
+def fetched(arrays: Sequence[Any]) -> Iterator[Array]:
+    return (array if isinstance(array, np.ndarray) else array.get() for array in arrays)
+
+
+def wait_for(arrays: Sequence[Any]) -> None:
+    """Returns when the arrays' GPUs are idle."""
+    for array in arrays:
+        if not isinstance(array, np.ndarray):
+            array.device.synchronize()
+
+
+def _store(array: Any, values: Array) -> None:
+    if isinstance(array, np.ndarray):
+        array[:] = values
+    else:
+        with array.device:
+            array.set(values)
+
+
+def _allocate(gpu: int | None, nbytes: int) -> Any:
+    # At least a byte, because CuPy gives an empty allocation no address.
+    if gpu is None:
+        return np.empty(nbytes or 1, np.uint8)
+    import cupy
+
+    with cupy.cuda.Device(gpu):
+        return cupy.empty(nbytes or 1, np.uint8)
+
+
+def _room_bytes(gpu: int | None) -> int:
+    if gpu is None:
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    import cupy
+
+    return int(cupy.cuda.Device(gpu).mem_info[0])

@@ -1,0 +1,103 @@
+"""NCCL, through CuPy's binding: one communicator a GPU, all in this process."""
+
+import time
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import cupy
+
+from p2ptree.errors import Error, InputError
+from p2ptree.trials import buffers
+from p2ptree.trials.bench import Comparison
+from p2ptree.trials.exact import Pattern
+from p2ptree.trials.sweep import Repeats, timed
+
+# ncclDataType_t and ncclRedOp_t, from nccl.h. CuPy's releases differ in which of them they name.
+_TYPES = {
+    "int8": 0,
+    "uint8": 1,
+    "int32": 2,
+    "int64": 4,
+    "float16": 6,
+    "float32": 7,
+    "float64": 8,
+    "bfloat16": 9,
+}
+_OPS = {"sum": 0, "prod": 1, "max": 2, "min": 3, "avg": 4}
+
+
+class Nccl:
+    name = "nccl"
+
+    def __init__(self, gpus: Sequence[int], timeout_s: float) -> None:
+        self._nccl, self._timeout_s = _binding(), timeout_s
+        self._communicators: list[Any] = []
+        self._streams = []
+        for gpu in gpus:
+            with cupy.cuda.Device(gpu):
+                self._streams.append(cupy.cuda.Stream(non_blocking=True))
+        with self._plain_errors():
+            self.method = f"version code {self._nccl.get_version()}, in place, on the same arrays."
+            self._communicators = self._nccl.NcclCommunicator.initAll(list(gpus))
+
+    def measure(self, arrays: Sequence[Any], pattern: Pattern, repeats: Repeats) -> Comparison:
+        codes = _TYPES[pattern.dtype.name], _OPS[pattern.op]
+        calls = [
+            partial(communicator.allReduce, array.data.ptr, array.data.ptr, array.size, *codes, stream.ptr)
+            for communicator, array, stream in zip(self._communicators, arrays, self._streams, strict=True)
+        ]
+
+        def all_reduce() -> None:
+            self._nccl.groupStart()
+            for call in calls:
+                call()
+            self._nccl.groupEnd()
+
+        def count_wrong() -> int:
+            return sum(pattern.wrong(result, may_scale_first=True) for result in buffers.fetched(arrays))
+
+        with self._plain_errors():
+            refill = partial(buffers.fill, arrays, pattern)
+            return Comparison(timed(all_reduce, self._wait, refill, count_wrong, repeats))
+
+    def close(self) -> None:
+        while self._communicators:
+            self._communicators.pop().destroy()
+
+    def _wait(self) -> None:
+        """Polls, because NCCL waits for ever on a broken link."""
+        deadline = time.monotonic() + self._timeout_s
+        for stream in self._streams:
+            while not stream.done:
+                if time.monotonic() > deadline:
+                    self._abort()
+                    raise Error(
+                        f"NCCL did not finish in {self._timeout_s:g} s; `p2ptree doctor` looks for the cause."
+                    )
+
+    def _abort(self) -> None:
+        while self._communicators:
+            self._communicators.pop().abort()
+
+    @contextmanager
+    def _plain_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except self._nccl.NcclError as error:
+            self._abort()
+            raise Error(f"NCCL failed ({error}); set NCCL_DEBUG=WARN to see why.") from None
+
+
+def _binding() -> Any:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # CuPy's own advice, where the library is absent
+        from cupy.cuda import nccl
+    if not nccl.available:
+        major = cupy.cuda.runtime.runtimeGetVersion() // 1000
+        raise InputError(
+            f"--compare nccl needs NCCL, which CuPy cannot load: pip install nvidia-nccl-cu{major}"
+        )
+    return nccl
