@@ -7,7 +7,8 @@
 namespace p2ptree {
 namespace {
 
-constexpr u64 kPartialBytes = 4096;  // a branch's partial sum stays in the first-level cache
+constexpr u64 kPartialBytes = 16 << 10;  // a tree's partial sums stay in the first-level cache
+static_assert(kPartialBytes >= kMaxDevices * kGrainBytes);
 constexpr u64 kCopyBytes = 64 << 10;  // a broadcast's source stays in the second
 
 u32 outputs_at(const Arrays& arrays, u64 offset, char** targets) {
@@ -18,7 +19,9 @@ u32 outputs_at(const Arrays& arrays, u64 offset, char** targets) {
 }
 
 void sum_piece(const Call& call, const Arrays& arrays, const std::vector<Branch>& branches, u64 offset,
-               u64 bytes, char* partials) {
+               u64 bytes) {
+  alignas(kGrainBytes) char all_partials[kPartialBytes];
+  char* partials = all_partials;
   const char* totals[kMaxDevices];  // each device's subtree, summed
   u8 total_shifts[kMaxDevices];
   for (u32 rank = 0; rank < arrays.size; ++rank) totals[rank] = arrays.inputs[rank] + offset, total_shifts[rank] = 0;
@@ -39,7 +42,7 @@ void sum_piece(const Call& call, const Arrays& arrays, const std::vector<Branch>
     combine(call, {sources, travels_scaled(call) ? shifts : nullptr, source_count, targets, target_count, ending}, bytes);
     if (is_root) return;
     totals[rank] = partials, total_shifts[rank] = shift;
-    partials += kPartialBytes;
+    partials += (bytes + kGrainBytes - 1) / kGrainBytes * kGrainBytes;
   }
 }
 
@@ -55,15 +58,13 @@ void Forest::run(const Call& call, const Arrays& arrays, u64 begin, u64 end) con
     }
     return;
   }
-  thread_local std::vector<char> partials;
   for (const auto& [share_begin, share_end, branches] : trees_) {
     const u64 first = std::max(begin, share_offset(call.bytes, share_begin));
     const u64 limit = std::min(end, share_offset(call.bytes, share_end));
-    const u64 partial_bytes = (branches.size() - 1) * kPartialBytes;
-    const u64 piece = partial_bytes ? kPartialBytes : end - begin;
-    if (partials.size() < partial_bytes) partials.resize(partial_bytes);
+    const u64 partials = branches.size() - 1;
+    const u64 piece = partials ? kPartialBytes / partials / kGrainBytes * kGrainBytes : end - begin;
     for (u64 offset = first; offset < limit; offset += piece)
-      sum_piece(call, arrays, branches, offset, std::min(piece, limit - offset), partials.data());
+      sum_piece(call, arrays, branches, offset, std::min(piece, limit - offset));
   }
 }
 

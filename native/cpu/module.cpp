@@ -91,10 +91,10 @@ struct Mapping {
 };
 
 // NumPy cannot import bfloat16 by DLPack.
-nb::tuple describe_dlpack(nb::handle array) {
+nb::tuple describe_dlpack(nb::handle capsule) {
   nb::ndarray<> writable;
-  const bool is_writable = nb::try_cast(array, writable, false);
-  const auto view = is_writable ? nb::ndarray<nb::ro>(writable) : nb::cast<nb::ndarray<nb::ro>>(array, false);
+  const bool is_writable = nb::try_cast(capsule, writable, false);
+  const auto view = is_writable ? nb::ndarray<nb::ro>(writable) : nb::cast<nb::ndarray<nb::ro>>(capsule, false);
   nb::list shape, strides;
   for (size_t i = 0; i < view.ndim(); ++i) shape.append(view.shape(i)), strides.append(view.stride(i));
   const nb::capsule owner(new auto(view), [](void* held) noexcept { delete static_cast<nb::ndarray<nb::ro>*>(held); });

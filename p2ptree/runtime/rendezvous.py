@@ -86,11 +86,13 @@ def _close_in_child() -> None:
 os.register_at_fork(after_in_child=_close_in_child)
 
 
+def address_prefix(name: str, user: int) -> str:
+    return f"p2ptree-{user}-{hashlib.sha256(name.encode(errors='surrogatepass')).hexdigest()[:32]}-"
+
+
 def meet(name: str, hello: Hello, lifeline: socket.socket, timeout_s: float) -> Meeting:
-    digest = hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:32]
-    call = _Call(
-        name, f"p2ptree-{os.geteuid()}-{digest}-", hello, lifeline, timeout_s, time.monotonic() + timeout_s
-    )
+    prefix = address_prefix(name, os.geteuid())
+    call = _Call(name, prefix, hello, lifeline, timeout_s, time.monotonic() + timeout_s)
     return _Host(call).gather() if hello.rank == 0 else _join(call)
 
 

@@ -131,6 +131,13 @@ def _read_torch(tensor: Any) -> View:
     )
 
 
+def _capsule(array: Any) -> object:
+    try:
+        return array.__dlpack__(max_version=(1, 0))
+    except TypeError:  # the protocol's way to say that the exporter predates versions
+        return array.__dlpack__()
+
+
 def _read_dlpack(array: Any) -> View:
     device_type, device = array.__dlpack_device__()
     if device_type in _DLPACK_GPUS:
@@ -140,8 +147,8 @@ def _read_dlpack(array: Any) -> View:
     if device_type not in _DLPACK_HOSTS:
         raise _Unusable(f"is on DLPack device type {device_type}; move it to the CPU or a CUDA GPU")
     try:
-        address, kind, bits, shape, strides, writable, owner = _native.describe_dlpack(array)
-    except RuntimeError:
+        address, kind, bits, shape, strides, writable, owner = _native.describe_dlpack(_capsule(array))
+    except (BufferError, RuntimeError):
         raise _Unusable("refuses to be exported by DLPack; pass a NumPy, CuPy or torch array") from None
     type_name = f"{_DLPACK_KINDS.get(kind, 'unknown')}{bits}"
     if type_name not in TYPE_NAMES:

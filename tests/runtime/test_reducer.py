@@ -1,6 +1,7 @@
 import itertools
 import os
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -222,14 +223,14 @@ def test_average_refuses_lists_that_differ_before_writing():
     lists = [[np.full(2, 1.0), np.ones((2, 3))], [np.full(2, 3.0), np.ones((3, 2))]]
     with (
         p2ptree.Reducer() as reducer,
-        pytest.raises(p2ptree.InputError, match=r"entry 1 .* \(3, 2\) in lists"),
+        pytest.raises(p2ptree.InputError, match=r"entry 1 .* \(3, 2\) .* in lists"),
     ):
         reducer.average(lists)
     assert lists[0][0].tolist() == [1, 1]
 
 
 def test_two_threads_take_turns_and_no_thread_outlives_close():
-    threads_before, wrong = len(os.listdir("/proc/self/task")), []
+    threads_before, wrong = set(os.listdir("/proc/self/task")), []
 
     def work(value):
         for _ in range(100):
@@ -242,8 +243,11 @@ def test_two_threads_take_turns_and_no_thread_outlives_close():
         other.start()
         work(2)
         other.join()
+        threads_in_use = set(os.listdir("/proc/self/task")) - threads_before - {str(other.native_id)}
     assert wrong == [0] * 200
-    assert len(os.listdir("/proc/self/task")) <= threads_before
+    assert len(threads_in_use) == min(len(os.sched_getaffinity(0)), 16) - 1
+    time.sleep(0.2)  # the kernel lists a joined thread a moment longer
+    assert not threads_in_use & set(os.listdir("/proc/self/task"))
     with pytest.raises(p2ptree.InputError, match="closed"):
         reducer.all_reduce([np.ones(1)] * 1)
 

@@ -19,7 +19,7 @@ WARP_THREADS = 32
 MAX_THREADS = 512
 BYTES_IN_FLIGHT_PER_THREAD = 64
 MAX_MEMBERS_PER_GPU = 16
-OPTIONS = ("--std=c++17",)
+OPTIONS = ("--std=c++17", "--device-as-default-execution-space")  # CUDA 12 needs the second for lambdas
 
 _MAX_COPIES = 160
 _COPY_BLOCK_BYTES = 64 << 10

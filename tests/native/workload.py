@@ -1,0 +1,103 @@
+"""Drives all of the CPU engine within one process, where a sanitizer can see it.
+
+Ranks are threads here, and they share one mapping of each piece of memory.
+"""
+
+import importlib.util
+import itertools
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+from reference import OPS, assert_same_bits, exact_inputs, exact_result, planned_result, rough_inputs
+
+import p2ptree
+
+specification = importlib.util.spec_from_file_location("p2ptree._native", sys.argv[1])
+_native = p2ptree._native = sys.modules["p2ptree._native"] = importlib.util.module_from_spec(specification)
+specification.loader.exec_module(_native)
+
+from p2ptree.runtime.cpu.plans import cpu_ladder  # noqa: E402
+from p2ptree.runtime.cpu.rank import RankEngine  # noqa: E402
+from p2ptree.runtime.lanes import ladder_of  # noqa: E402
+from p2ptree.runtime.layout import Tuning  # noqa: E402
+from p2ptree.runtime.tables import ALL_REDUCE, BROADCAST, REDUCE, TYPES  # noqa: E402
+from p2ptree.topology import synthetic  # noqa: E402
+
+SIZE = 5
+PAIRING = p2ptree.plan(synthetic(SIZE, "pairs"), algorithm="pairing")
+
+
+class ThreadJob:
+    lock = threading.Lock()
+
+    def __init__(self, rank, mappings):
+        self.rank, self.size, self.timeout_s = rank, SIZE, 60
+        self._mappings, self._used = mappings, itertools.count()
+
+    def shared_memory(self, nbytes):
+        with self.lock:
+            return self._mappings.setdefault(next(self._used), _native.Mapping(-1, 0, nbytes))
+
+    def departures(self):
+        return {}
+
+
+def run_rank(rank, ladder, mappings):
+    engine = RankEngine(ThreadJob(rank, mappings), ladder, Tuning(1, 256, 1024, 1 << 20))
+    shared = engine.empty((50_001,), np.dtype(np.float32))
+    for count, root, in_shared in itertools.product((0, 33, 50_001), (0, 3), (False, True)):
+        inputs = exact_inputs(SIZE, count)
+        total = exact_result(inputs)
+        array = shared[:count] if in_shared else np.empty(count, np.float32)
+        for collective, writes, expected in (
+            (ALL_REDUCE, True, total),
+            (REDUCE, rank == root, total if rank == root else inputs[rank]),
+            (BROADCAST, rank != root, inputs[root]),
+        ):
+            array[:] = inputs[rank]
+            engine.run(
+                (collective, array.nbytes, 2, 0, root), [array.ctypes.data], [array.ctypes.data * writes]
+            )
+            np.testing.assert_array_equal(array, expected)
+        try:
+            engine.run(
+                (ALL_REDUCE, 4 * count, 2, int(rank == root), 0), [array.ctypes.data], [array.ctypes.data]
+            )
+        except p2ptree.MismatchError:
+            continue
+        raise AssertionError("the ranks' ops differ")
+
+
+def run_lanes():
+    for ladder in (cpu_ladder(range(SIZE)), ladder_of(PAIRING)):
+        with ThreadPoolExecutor(SIZE) as threads:
+            list(threads.map(run_rank, range(SIZE), itertools.repeat(ladder), itertools.repeat({})))
+
+
+def run_pool():
+    with p2ptree.Reducer(plan=PAIRING) as reducer:
+        for dtype, op, count in itertools.product(TYPES, OPS, (1, 1031, 70_001)):
+            if dtype.kind in "iu":
+                arrays = [array.copy() for array in exact_inputs(SIZE, min(count, 1031), dtype)]
+                expected = exact_result(arrays, op)
+            else:
+                arrays = [array.copy() + dtype.type(0) for array in rough_inputs(SIZE, count, dtype)]
+                expected = planned_result(PAIRING, arrays, op)
+            reducer.all_reduce(arrays, op)
+            assert_same_bits(arrays[-1], expected, (dtype, op))
+        # Every 16-bit pattern but the NaNs, whose payloads may differ.
+        for dtype in TYPES[:2]:
+            patterns = np.arange(2**16, dtype=np.uint16).view(dtype)
+            with np.errstate(invalid="ignore"):
+                patterns = patterns[np.isfinite(patterns)]
+            arrays = [np.roll(patterns, 7 * rank) for rank in range(SIZE)]
+            expected = planned_result(PAIRING, arrays)
+            reducer.all_reduce(arrays)
+            np.testing.assert_array_equal(arrays[0].astype(np.float32), expected.astype(np.float32))
+
+
+for part in sys.argv[2:]:
+    {"lanes": run_lanes, "pool": run_pool}[part]()
+print("finished")
