@@ -1,0 +1,122 @@
+"""One rank of tools/benchmarks/cpu.py. It sleeps on its socket until it is told what to time."""
+
+import os
+import sys
+import time
+from collections.abc import Callable
+from functools import cache, partial
+from multiprocessing.connection import Client
+from typing import Any
+
+import numpy as np
+
+Contestant = Callable[
+    [int], tuple[Any, Callable[[], object]]
+]  # count -> an array, and a call that reduces it
+LAYERS, WIDTH, BATCH = 6, 1024, 32  # 24 MiB of gradients
+
+
+def pin(rank: int, size: int) -> None:
+    cores = sorted(os.sched_getaffinity(0))
+    if size <= len(cores):
+        os.sched_setaffinity(0, [cores[rank]])
+
+
+def mpi_contestants() -> tuple[int, int, dict[str, Contestant]]:
+    from mpi4py import MPI
+
+    world = MPI.COMM_WORLD
+    pin(world.rank, world.size)
+
+    def contestant(count: int) -> tuple[Any, Callable[[], object]]:
+        array = np.empty(count, np.float32)
+        return array, partial(world.Allreduce, MPI.IN_PLACE, array)
+
+    return world.rank, world.size, {"mpi": contestant}
+
+
+def communicator_contestants(address: str, rank: int, size: int) -> dict[str, Contestant]:
+    import p2ptree
+
+    comm = p2ptree.Communicator(address, rank, size)
+    pin(rank, size)
+
+    def using(allocate: Callable[[int], Any]) -> Contestant:
+        def contestant(count: int) -> tuple[Any, Callable[[], object]]:
+            array = allocate(count)
+            return array, partial(comm.all_reduce, array)
+
+        return contestant
+
+    return {"private": using(partial(np.empty, dtype=np.float32)), "empty": using(comm.empty)}
+
+
+def torch_contestants(address: str, rank: int, size: int) -> dict[str, Contestant]:
+    import torch
+    import torch.distributed as dist
+
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"file://{address}.store{size}", rank=rank, world_size=size)
+    groups = {"gloo": dist.group.WORLD, "p2ptree": dist.new_group(backend="p2ptree")}
+
+    def all_reduce(backend: str, count: int) -> tuple[Any, Callable[[], object]]:
+        array = np.empty(count, np.float32)
+        return array, partial(dist.all_reduce, torch.from_numpy(array), group=groups[backend])
+
+    @cache
+    def training(backend: str | None, _: int) -> tuple[Any, Callable[[], object]]:
+        model: torch.nn.Module = torch.nn.Sequential(*(torch.nn.Linear(WIDTH, WIDTH) for _ in range(LAYERS)))
+        if backend:
+            model = torch.nn.parallel.DistributedDataParallel(model, process_group=groups[backend])
+        batch = torch.randn(BATCH, WIDTH)
+
+        def step() -> None:
+            model.zero_grad(set_to_none=False)
+            model(batch).square().mean().backward()
+
+        step()
+        step()  # DDP rebuilds its buckets after the first
+        for parameter in model.parameters() if backend else ():
+            assert parameter.grad is not None
+            greatest = parameter.grad.clone()
+            dist.all_reduce(greatest, dist.ReduceOp.MAX)
+            assert torch.equal(greatest, parameter.grad), f"{backend} left the ranks with different gradients"
+        return None, step
+
+    return {
+        **{backend: partial(all_reduce, backend) for backend in groups},
+        **{f"step-{backend}": partial(training, backend) for backend in (None, *groups)},
+    }
+
+
+def finishing_times(contestant: Contestant, count: int, calls: int, rank: int, size: int) -> list[float]:
+    array, call = contestant(count)
+    if array is not None:
+        pattern = np.resize(np.arange(251, dtype=np.float32), count)
+        np.multiply(pattern, rank + 1, out=array)
+        call()
+        assert np.array_equal(array, pattern * (size * (size + 1) // 2)), "wrong sum"
+        array[:] = 0
+    times, now = [], time.perf_counter
+    for _ in range(calls):
+        call()
+        times.append(now())
+    return times
+
+
+def main(family: str, address: str, *place: str) -> None:
+    if family == "mpi":
+        rank, size, contestants = mpi_contestants()
+    else:
+        rank, size = map(int, place)
+        contestants = (torch_contestants if family == "torch" else communicator_contestants)(
+            address, rank, size
+        )
+    with Client(address) as conductor:
+        while order := conductor.recv():
+            name, count, calls = order
+            conductor.send(finishing_times(contestants[name], count, calls, rank, size))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

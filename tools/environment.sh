@@ -1,0 +1,59 @@
+# Sourced by the scripts beside it. Each `need_` function installs one thing into .venv, once.
+set -euo pipefail
+
+repo=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+venv=$repo/.venv
+export PATH=$venv/bin:$PATH
+
+# install_once NAME INPUT... -- PIP-ARGUMENT...: runs pip unless the inputs are as they were last time.
+install_once() {
+  local name=$1 inputs=() digest
+  shift
+  while [ "$1" != -- ]; do inputs+=("$repo/$1"); shift; done
+  shift
+  digest=$(find "${inputs[@]}" -type f -print0 | sort -z | xargs -0 cat | sha256sum)
+  [ "$(cat "$venv/.installed-$name" 2>/dev/null)" != "$digest" ] || return 0
+  if [ ! -x "$venv/bin/pip" ]; then
+    "${PYTHON:-python3}" -c 'import sys; sys.exit(sys.version_info < (3, 11))' ||
+      { echo "p2ptree needs Python 3.11 or later; name one with PYTHON=python3.12" >&2; exit 2; }
+    "${PYTHON:-python3}" -m venv "$venv"
+  fi
+  echo "Installing $name into $venv" >&2
+  "$venv/bin/pip" install --disable-pip-version-check "$@" >"$venv/pip.log" 2>&1 ||
+    { cat "$venv/pip.log" >&2; exit 1; }
+  echo "$digest" >"$venv/.installed-$name"
+}
+
+need_p2ptree() {
+  install_once p2ptree pyproject.toml native -- --editable "$repo"
+}
+
+need_virtual_gpus() {
+  need_p2ptree
+  install_once virtual-gpus virtual_gpus/pyproject.toml -- --editable "$repo/virtual_gpus"
+}
+
+# CuPy for the installed driver, unless there is a CuPy already.
+need_cupy() {
+  local extra=cuda13
+  ! python -c 'import cupy' 2>/dev/null || return 0
+  # CUDA 13 needs driver 580, and cannot compile for GPUs older than compute capability 7.5.
+  nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader |
+    awk -F, '$1 + 0 < 580 || $2 + 0 < 7.5 { old = 1 } END { exit old }' || extra=cuda12
+  install_once "$extra" pyproject.toml -- --editable "$repo[$extra]"
+}
+
+need_test_tools() {
+  need_virtual_gpus
+  install_once test-tools tools/requirements-test.txt -- --requirement "$repo/tools/requirements-test.txt"
+  # Apart from the rest, where CuPy will not take it for its own.
+  install_once nvrtc12 tools/environment.sh -- --upgrade --target "$venv/cuda12" nvidia-cuda-nvrtc-cu12
+  if ! command -v chromium >/dev/null || ! command -v ip >/dev/null; then
+    if [ "$(id -u)" != 0 ] || ! command -v apt-get >/dev/null; then
+      echo "The tests need the programs chromium and ip. On Debian: sudo apt-get install chromium iproute2" >&2
+      exit 2
+    fi
+    echo "Installing chromium and iproute2 with apt-get" >&2
+    apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq -y chromium iproute2 >/dev/null
+  fi
+}
