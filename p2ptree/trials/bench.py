@@ -57,7 +57,7 @@ class Row(NamedTuple):
 class Bench:
     def __init__(self, site: Site, sweep: Sweep, ready: Opened, rival: Rival | None) -> None:
         self.site, self.sweep, self.rival = site, sweep, rival
-        self._reducer, self.ladder, self.broken = ready
+        self._reducer, self.ladder, self.broken = ready.reducer, ready.ladder, ready.broken
         gpus = site.gpus(site.devices)
         buffers.check_room(gpus, sweep.sizes[-1], copies=4 if rival and rival.name == "gloo" else 2)
         self._inputs, self._outputs = (buffers.Buffers(gpus, sweep.sizes[-1]) for _ in range(2))
@@ -113,6 +113,8 @@ def engine_for_rival(engine: str, rival: str | None) -> str:
 def open_bench(
     site: Site, sweep: Sweep, algorithm: str, rival_name: str | None, timeout_s: float
 ) -> Iterator[Bench]:
+    if rival_name == "gloo" and "avg" in sweep.ops and any("int" in name for name in sweep.types):
+        raise InputError("Gloo has no avg of integers; choose another -d or -o for --compare gloo.")
     with ExitStack() as stack:
         ready = stack.enter_context(opened(site, site.topology, site.devices, algorithm, timeout_s))
         rival: Rival | None = None

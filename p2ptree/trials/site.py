@@ -11,12 +11,15 @@ from p2ptree.planning import Rung
 from p2ptree.planning.planner import chosen_devices
 from p2ptree.runtime import Reducer
 from p2ptree.runtime.arguments import device_count
+from p2ptree.runtime.cpu.pool import PoolEngine
+from p2ptree.runtime.tables import SLOTS
 from p2ptree.topology import Topology, probe, synthetic
 from p2ptree.topology.labels import level_distance
 from p2ptree.topology.wording import listed
 
 ENGINES = ("auto", "cpu", "cuda")
 _MOST_DEVICES_ON_ONE_GPU = 16
+_MANY_CPU_PIECES_BYTES = 4 << 20  # over all arrays
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,7 @@ class Opened(NamedTuple):
     reducer: Reducer
     ladder: Sequence[Rung]
     broken: list[BrokenEdge]  # the ladder goes round these
+    many_chunks_bytes: int  # a message that the engine moves in many steps, reusing its scratch
 
 
 def choose_site(saved: Topology | None, wish: Wish, made_up_count: int, *, share_one_gpu: bool) -> Site:
@@ -101,9 +105,12 @@ def opened(
         with catch_warnings():
             filterwarnings("ignore", "p2ptree planned round", RuntimeWarning)
             engine = reducer._engines.engine_for(site.gpus(devices))
-        faults = getattr(engine, "faults", ())  # the CPU has no edges to prove
-        broken = [BrokenEdge(devices[fault.source], devices[fault.target], fault.detail) for fault in faults]
-        yield Opened(reducer, engine.ladder, broken)
+        if isinstance(engine, PoolEngine):
+            yield Opened(reducer, engine.ladder, [], _MANY_CPU_PIECES_BYTES // len(devices))
+        else:
+            broken = [BrokenEdge(devices[f.source], devices[f.target], f.detail) for f in engine.faults]
+            tuning = engine.fabric.layout.tuning
+            yield Opened(reducer, engine.ladder, broken, tuning.workers * tuning.slot_bytes * (SLOTS + 1))
 
 
 def _saved_site(saved: Topology, wish: Wish) -> Site:
