@@ -1,0 +1,141 @@
+"""What this machine lacks that a good one has. UUIDs and idle link speeds do not count."""
+
+from collections.abc import Iterator
+from itertools import combinations
+
+from p2ptree.doctor.checks.common import gpus_of, not_tested
+from p2ptree.doctor.checks.pcie_link import capability
+from p2ptree.doctor.facts import Facts, Link
+from p2ptree.doctor.findings import Finding, Remedy, or_else
+from p2ptree.report import words
+from p2ptree.topology import Gpu, Topology
+from p2ptree.topology.cards import card_named
+
+_REMEDY = Remedy(
+    "Take the node out of service, and compare these with the good node's:",
+    ["nvidia-smi -L", "nvidia-smi topo -m", "nvidia-smi nvlink -s", "nvidia-smi topo -p2p w"],
+)
+
+Matches = dict[int, Gpu]  # for each of this machine's GPUs, its counterpart in the good one
+
+
+def check(facts: Facts, good: Topology) -> list[Finding]:
+    fine = Finding("ok", "No GPU, link, lane or peer access of the good node's is missing.")
+    return or_else(_differences(facts, good), fine)
+
+
+def _differences(facts: Facts, good: Topology) -> Iterator[Finding]:
+    machine = facts.machine
+    matches = _matches(machine, good)
+    if len(machine.gpus) < len(good.gpus):
+        evidence = [f"It shows {len(machine.gpus)}, and the good node {len(good.gpus)}."]
+        absent = [gpu for gpu in good.gpus if matches and gpu not in matches.values()]
+        evidence += (f"The good node's GPU {gpu.index}, at {gpu.bus_id}, is missing." for gpu in absent)
+        yield Finding("fault", "This machine has fewer GPUs than the good node.", (), evidence, _REMEDY)
+    elif not matches:
+        cause = "This machine has more GPUs than the good node, and their bus ids do not pair them up."
+        yield Finding(
+            "unknown", cause, remedy=Remedy("Save a like node:", ["p2ptree report --json > good.json"])
+        )
+    yield from _of_gpus(facts, good, matches)
+    yield from _of_pairs(facts, good, matches)
+
+
+def _matches(machine: Topology, good: Topology) -> Matches:
+    """By bus id where one machine's include the other's, and else in order, if the counts are equal."""
+    ours, theirs = ({gpu.bus_id: gpu for gpu in each.gpus if gpu.bus_id} for each in (machine, good))
+    whole = len(ours) == len(machine.gpus) and len(theirs) == len(good.gpus)
+    if whole and (ours.keys() <= theirs.keys() or theirs.keys() <= ours.keys()):
+        return {gpu.index: theirs[bus_id] for bus_id, gpu in ours.items() if bus_id in theirs}
+    if len(machine.gpus) != len(good.gpus):
+        return {}
+    return {gpu.index: match for gpu, match in zip(_in_bus_order(machine), _in_bus_order(good), strict=True)}
+
+
+def _in_bus_order(topology: Topology) -> list[Gpu]:
+    return sorted(topology.gpus, key=lambda gpu: (gpu.bus_id or "") * (topology.numbering == "cuda"))
+
+
+def _of_gpus(facts: Facts, good: Topology, matches: Matches) -> Iterator[Finding]:
+    lacking: list[tuple[int, str]] = []
+    models, unseen = {}, []
+    for index, theirs in matches.items():
+        ours, wanted = facts.machine.gpu(index), Link(theirs.pcie_generation, theirs.pcie_width)
+        lacking += ((index, line) for line in _shortfalls(facts, ours, good, theirs))
+        reading = facts.links.get(ours.bus_id or "")
+        idle_and_narrow = (
+            reading and not reading.loaded and Link(None, reading.now.width).falls_short_of(wanted)
+        )
+        if idle_and_narrow or (wanted.width and not ours.pcie_width):
+            unseen.append(index)
+        if ours.name and theirs.name and ours.name != theirs.name and not _same_kind(ours.name, theirs.name):
+            models[index] = f"GPU {index} is {ours.name}, and the good node's is {theirs.name}."
+    if lacking:
+        gpus = sorted({index for index, _ in lacking})
+        cause = f"There are fewer links or lanes than on the good node at {words.gpus(gpus)}."
+        yield Finding("fault", cause, gpus, [line for _, line in lacking], _REMEDY)
+    if models:
+        cause = "The GPU models differ from the good node's."
+        yield Finding("warning", cause, list(models), list(models.values()), _REMEDY)
+    if unseen:
+        evidence = [f"The PCIe lanes of {words.gpus(unseen)} could not be counted under load."]
+        yield (
+            Finding("unknown", evidence[0], unseen)
+            if not facts.why_untested
+            else not_tested(facts, unseen, evidence)
+        )
+
+
+def _same_kind(ours: str, theirs: str) -> bool:
+    """Inputs spell one model in several ways."""
+    return card_named(ours) is not None and card_named(ours) == card_named(theirs)
+
+
+def _shortfalls(facts: Facts, ours: Gpu, good: Topology, theirs: Gpu) -> Iterator[str]:
+    link, wanted = (
+        Link(ours.pcie_generation, ours.pcie_width),
+        Link(theirs.pcie_generation, theirs.pcie_width),
+    )
+    reading = facts.links.get(ours.bus_id or "")
+    # NVML's maximum may overstate a slot, on the good node too, so a link that fills its slot is sound.
+    if reading and reading.loaded and reading.now.falls_short_of(capability(facts, ours)):
+        link = link.capped_by(reading.now)
+    if link.falls_short_of(wanted):
+        yield f"GPU {ours.index} has PCIe {link}, and the good node's has {wanted}."
+    uplink, wanted = _narrowest_uplink(facts.machine, ours), _narrowest_uplink(good, theirs)
+    if uplink.falls_short_of(wanted):
+        yield f"The switch above GPU {ours.index} has {uplink}, and the good node's has {wanted}."
+    up = (ours.nvlinks_up or 0) if facts.live else ours.nvlinks_up
+    if up is not None and up < (theirs.nvlinks_up or 0):
+        yield f"GPU {ours.index} has {up} NVLinks up, and the good node's has {theirs.nvlinks_up}."
+
+
+def _narrowest_uplink(topology: Topology, gpu: Gpu) -> Link:
+    link = Link()
+    for switch, generation, width in topology.uplinks:
+        if switch in gpu.above:
+            link = link.capped_by(Link(generation, width))
+    return link
+
+
+def _of_pairs(facts: Facts, good: Topology, matches: Matches) -> Iterator[Finding]:
+    narrower, lost, unsaid = {}, {}, []
+    for a, b in combinations(sorted(matches), 2):
+        ours, theirs = facts.machine.pair(a, b), good.pair(matches[a].index, matches[b].index)
+        if ours.nvlinks < theirs.nvlinks:
+            narrower[ours] = f"GPUs {a} and {b} are {ours.link}, and the good node's are {theirs.link}."
+        if not theirs.p2p or ours.excluded or (theirs.evidence == "assumed" and not theirs.nvlinks):
+            continue
+        if ours.evidence == "assumed":
+            unsaid += [ours] * (theirs.evidence != "assumed")
+        elif not ours.p2p or facts.delivers(ours) is False:
+            lost[ours] = f"GPUs {a} and {b}: {ours.reason or 'peer access failed its data test'}."
+    for pairs, what in ((narrower, "NVLinks"), (lost, "peer access")):
+        if pairs:
+            which = words.pairs_among(list(pairs), facts.machine.pairs)
+            cause = f"This machine lacks {what} that the good node has, for {which}."
+            yield Finding("fault", cause, gpus_of(pairs), list(pairs.values()), _REMEDY)
+    if unsaid:
+        ask = Remedy("Give the doctor this output too:", ["nvidia-smi topo -p2p w"])
+        cause = "No input says whether this machine has the good node's peer access."
+        yield Finding("unknown", cause, gpus_of(unsaid), remedy=ask)

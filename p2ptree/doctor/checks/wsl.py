@@ -1,0 +1,26 @@
+"""The Windows Subsystem for Linux."""
+
+from collections.abc import Iterator
+
+from p2ptree.doctor.facts import Facts
+from p2ptree.doctor.findings import Finding, Remedy
+
+
+def check(facts: Facts) -> Iterator[Finding]:
+    release = facts.host.kernel_release
+    if "microsoft" in release.lower():
+        yield Finding(
+            "warning",
+            "This is WSL, which hides the PCI tree and limits pinned memory and NVML. The link labels may be "
+            "guesses, and NCCL before 2.10 fails at start-up.",
+            evidence=[f"The kernel's release is {release}."],
+            remedy=Remedy(
+                "Use a recent NCCL. If a job still fails, keep it off peer access:",
+                ["export NCCL_P2P_DISABLE=1"],
+            ),
+        )
+    elif release:
+        yield Finding("ok", "This is not WSL.")
+    else:
+        ask = Remedy("Under WSL, this names microsoft:", ["uname -r"])
+        yield Finding("unknown", "The kernel's release cannot be read.", remedy=ask)
