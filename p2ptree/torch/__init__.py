@@ -1,0 +1,13 @@
+"""PyTorch: `init_process_group("p2ptree")` needs no import, and the hook serves a group of NCCL or Gloo."""
+
+from importlib.util import find_spec
+
+if find_spec("torch") is None:
+    raise ModuleNotFoundError("p2ptree.torch needs PyTorch: pip install 'p2ptree[torch]'", name="torch")
+
+from _p2ptree_torch_entry import register
+from p2ptree.torch.hook import HookState, allreduce_hook
+
+__all__ = ["HookState", "allreduce_hook"]
+
+register()  # for TORCH_DEVICE_BACKEND_AUTOLOAD=0, under which torch reads no entry points

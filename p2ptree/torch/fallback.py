@@ -1,0 +1,60 @@
+"""Gloo and NCCL, for the calls that p2ptree does not make itself."""
+
+import os
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from p2ptree.errors import InputError
+
+_CPU, _CUDA = torch.device("cpu"), torch.device("cuda")
+# NCCL cannot be told to avoid one pair, only all peer access, and the multicast that rests on it.
+_WITHOUT_PEER_ACCESS = {"NCCL_P2P_DISABLE": "1", "NCCL_NVLS_ENABLE": "0"}
+
+
+def register_gloo(group: dist.ProcessGroup, backend: Any) -> None:
+    group._set_default_backend(dist.ProcessGroup.BackendType.GLOO)
+    for device in (_CPU, _CUDA):
+        group._register_backend(device, dist.ProcessGroup.BackendType.GLOO, backend)
+
+
+def gloo_group(store: dist.Store, backend: Any) -> dist.ProcessGroup:
+    group = dist.ProcessGroup(store, backend.rank(), backend.size())
+    register_gloo(group, backend)
+    return group
+
+
+def nccl_group(
+    store: dist.Store, rank: int, global_ranks: Sequence[int], timeout_s: float, options: Any
+) -> dist.ProcessGroup:
+    """NCCL connects, and reads its environment, at the group's first call."""
+    nccl: Any = dist.ProcessGroupNCCL
+    options = options if isinstance(options, nccl.Options) else nccl.Options()
+    options._timeout = timedelta(seconds=timeout_s)
+    options.global_ranks_in_group = list(global_ranks)
+    group = dist.ProcessGroup(store, rank, len(global_ranks))
+    group._set_default_backend(dist.ProcessGroup.BackendType.NCCL)
+    group._register_backend(
+        _CUDA, dist.ProcessGroup.BackendType.NCCL, nccl(store, rank, len(global_ranks), options)
+    )
+    return group
+
+
+def keep_nccl_off_peer_access(nccl_has_started: Callable[[], bool]) -> None:
+    """For a machine on which a peer edge failed its proof."""
+    if os.environ.get("NCCL_P2P_DISABLE") != "1" and nccl_has_started():
+        raise InputError(
+            "peer access between two GPUs is faulty, and NCCL has already started with it on; "
+            "set NCCL_P2P_DISABLE=1 for this job"
+        )
+    os.environ.update(_WITHOUT_PEER_ACCESS)
+
+
+def other_nccl_groups_have_started() -> bool:
+    nccl: Any = dist.ProcessGroupNCCL
+    groups = dist.distributed_c10d._world.pg_map
+    backends: list[Any] = [group._get_backend(_CUDA) for group in groups if _CUDA in group._device_types]
+    return any(isinstance(backend, nccl) and backend._is_initialized() for backend in backends)

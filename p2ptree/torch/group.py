@@ -1,0 +1,250 @@
+"""The process group that `init_process_group("p2ptree")` makes."""
+
+import sys
+from collections.abc import Callable
+from datetime import timedelta
+from functools import partial
+from typing import Any, ClassVar
+
+import torch
+import torch.distributed as dist
+
+from _p2ptree_torch_entry import BACKEND_NAME
+from p2ptree.runtime import settings
+from p2ptree.torch import fallback
+from p2ptree.torch.collectives import OPS, Collectives, can_reduce, described, is_dense
+from p2ptree.torch.work import Several, Tensors
+
+_HANDED_ON = (
+    "_allgather_base",
+    "_reduce_scatter_base",
+    "all_gather_single",
+    "all_gather_single_coalesced",
+    "all_to_all_single",
+    "allgather",
+    "allgather_coalesced",
+    "allgather_into_tensor_coalesced",
+    "alltoall",
+    "alltoall_base",
+    "gather",
+    "reduce_scatter",
+    "reduce_scatter_single",
+    "reduce_scatter_single_coalesced",
+    "reduce_scatter_tensor_coalesced",
+    "scatter",
+)
+_c10d: Any = torch._C._distributed_c10d
+# Its methods are overloaded in C++, in ways that a Python signature cannot repeat.
+_ProcessGroup: Any = dist.ProcessGroup
+
+
+class Group(_ProcessGroup):  # type: ignore[misc]
+    """Method and argument names are torch's. C++ callers such as DDP reach these methods too.
+
+    There are two inner groups for each kind of device. Calls that are never ours go straight to one,
+    which runs beside our queue. Reductions of other types and ops first agree in our queue, so that a
+    rank on our path hears of them, and go on to the other from there.
+    """
+
+    _nccl_was_used: ClassVar[bool] = False
+
+    def __init__(self, options: Any, nccl_options: object) -> None:
+        super().__init__(options.group_rank, options.group_size)
+        self._store, self._nccl_options = options.store, nccl_options
+        global_ranks = options.global_ranks_in_group or range(options.group_size)
+        self.ours = Collectives(options.store, self.rank(), global_ranks, options.timeout.total_seconds())
+        self._batch: list[dist.Work] | None = None
+        self._logged: set[str] = set()
+        try:
+            backend = self.ours.new_gloo("gloo")
+        except BaseException:
+            self.ours.close(abandon=True)
+            raise
+        # torch keeps the group's name, and finds its devices, in the registered backends.
+        fallback.register_gloo(self, backend)
+        self._inner = {("Gloo", "direct"): fallback.gloo_group(options.store, backend)}
+
+    def getBackendName(self) -> str:
+        return BACKEND_NAME
+
+    def get_group_store(self) -> Any:
+        return self._store
+
+    def allreduce(self, tensors: Any, opts: Any = None, timeout: object = None, op: Any = None) -> dist.Work:
+        if type(opts) is not _c10d.AllreduceOptions:
+            tensors, opts = _listed(tensors), _options(_c10d.AllreduceOptions, reduceOp=_given(opts, op))
+        name = OPS.get(opts.reduceOp.op)
+        if name and len(tensors) == 1 and can_reduce(tensors[0]):
+            return self._kept(self.ours.all_reduce(tensors[0], name, not opts.asyncOp))
+        return self._agree_and_hand_on("allreduce", tensors, opts, op=opts.reduceOp.op.name)
+
+    def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> dist.Work:
+        opts = opts or _c10d.AllreduceCoalescedOptions()
+        name = OPS.get(opts.reduceOp.op)
+        if name and all(map(can_reduce, tensors)) and len({tensor.device for tensor in tensors}) == 1:
+            return self._kept(self.ours.all_reduce_many(tensors, name, not opts.asyncOp))
+        return self._agree_and_hand_on("allreduce_coalesced", tensors, opts, op=opts.reduceOp.op.name)
+
+    def reduce(
+        self, tensors: Any, opts: Any = None, op: Any = None, timeout: object = None, root: int | None = None
+    ) -> dist.Work:
+        if type(opts) is not _c10d.ReduceOptions:
+            tensors = _listed(tensors)
+            opts = _options(_c10d.ReduceOptions, rootRank=_given(opts, root), reduceOp=op)
+        name = OPS.get(opts.reduceOp.op)
+        if name and len(tensors) == 1 and can_reduce(tensors[0]):
+            return self._kept(self.ours.reduce(tensors[0], name, opts.rootRank, not opts.asyncOp))
+        return self._agree_and_hand_on("reduce", tensors, opts, op=opts.reduceOp.op.name, root=opts.rootRank)
+
+    def broadcast(
+        self, tensors: Any, opts: Any = None, timeout: object = None, root: int | None = None
+    ) -> dist.Work:
+        if type(opts) is not _c10d.BroadcastOptions:
+            tensors, opts = _listed(tensors), _options(_c10d.BroadcastOptions, rootRank=_given(opts, root))
+        if len(tensors) == 1 and is_dense(tensors[0]):
+            return self._kept(self.ours.broadcast(tensors[0], opts.rootRank, not opts.asyncOp))
+        return self._agree_and_hand_on("broadcast", tensors, opts, root=opts.rootRank)
+
+    def barrier(self, opts: Any = None, timeout: timedelta | None = None) -> dist.Work:
+        if type(opts) is not _c10d.BarrierOptions:
+            opts = _options(_c10d.BarrierOptions, timeout=_given(opts, timeout))
+        limit = opts.timeout if opts.timeout > timedelta(0) else None
+        return self._kept(self.ours.barrier(not opts.asyncOp, limit))
+
+    def send(self, tensors: Tensors, dstRank: int, tag: int) -> dist.Work:
+        return self._message("send", tensors, dstRank, tag)
+
+    def recv(self, tensors: Tensors, srcRank: int, tag: int) -> dist.Work:
+        return self._message("recv", tensors, srcRank, tag)
+
+    def recv_anysource(self, tensors: Tensors, tag: int) -> dist.Work:
+        return self._message("recv_anysource", tensors, tag)
+
+    def _message(self, name: str, tensors: Tensors, *arguments: int) -> dist.Work:
+        """CUDA tensors go through the host. Two ranks alone cannot prove their edge, and torch gives a
+        group written in Python no way to batch messages, without which NCCL's can deadlock.
+        """
+        self._log(name, "Gloo")
+        start = getattr(self._inner["Gloo", "direct"], name)
+        if not any(tensor.is_cuda for tensor in tensors):
+            return self._kept(start(tensors, *arguments))
+        (tensor,) = (tensor.detach() for tensor in tensors)
+        if name == "send":
+            return self._kept(start([tensor.cpu().contiguous()], *arguments))
+        staged = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+        return self._kept(Several([start([staged], *arguments)], partial(tensor.copy_, staged)))
+
+    def _start_coalescing(self, device_type: torch.device) -> None:
+        self._batch = []
+
+    def _end_coalescing(self, device_type: torch.device) -> dist.Work:
+        batch, self._batch = self._batch, None
+        return Several([work for work in batch or () if work is not None])
+
+    def _kept(self, work: dist.Work) -> dist.Work:
+        if self._batch is not None:
+            self._batch.append(work)
+        return work
+
+    def _hand_on(self, name: str, /, *arguments: Any, **keywords: Any) -> dist.Work:
+        tensor = _first_tensor([*arguments, *keywords.values()])
+        if tensor is not None and tensor.is_cuda:
+            self.ours.channel_for(tensor)  # its opening proves the peer edges
+            if cuda := self.ours.cuda:
+                # Kernels that wait for other GPUs must start in one order on all of them.
+                cuda.drain()
+                torch.cuda.current_stream(tensor.device).wait_stream(cuda.stream)
+        return self._kept(getattr(self._inner_for(name, tensor, "direct"), name)(*arguments, **keywords))
+
+    def _agree_and_hand_on(self, name: str, tensors: Tensors, opts: Any, **details: object) -> dist.Work:
+        if not tensors or tensors[0].is_meta or (tensors[0].is_cuda and not is_dense(tensors[0])):
+            return self._hand_on(name, tensors, opts)
+        channel, call = self.ours.channel_for(tensors[0]), described(name, tensors, **details)
+
+        def job() -> None:
+            channel.agree(call)
+            inner = self._inner_for(call, tensors[0], "queued-cuda" if channel.uses_gpus else "queued")
+            if work := getattr(inner, name)(tensors, own_opts):
+                work.wait()
+
+        # C++ lends its options only for the length of the call.
+        own_opts = _options(type(opts), **{key: getattr(opts, key, None) for key in _OPTION_NAMES})
+        return self._kept(channel.submit(job, tensors, not opts.asyncOp))
+
+    def _inner_for(self, call: str, tensor: torch.Tensor | None, use: str) -> dist.ProcessGroup:
+        ours = self.ours
+        library = "NCCL" if tensor is not None and tensor.is_cuda and dist.is_nccl_available() else "Gloo"
+        self._log(call, library)
+        if (library, use) not in self._inner:
+            self._inner[library, use] = (
+                self._new_nccl(use)
+                if library == "NCCL"
+                else fallback.gloo_group(self._store, ours.new_gloo(f"gloo-{use}"))
+            )
+        return self._inner[library, use]
+
+    def _new_nccl(self, use: str) -> dist.ProcessGroup:
+        ours = self.ours
+        if ours.cuda and ours.cuda.member.gpu and ours.cuda.member.gpu.faults:
+            fallback.keep_nccl_off_peer_access(
+                lambda: Group._nccl_was_used or fallback.other_nccl_groups_have_started()
+            )
+        Group._nccl_was_used = True
+        store = ours.store_for(f"nccl-{use}")
+        return fallback.nccl_group(store, ours.rank, ours.global_ranks, ours.timeout_s, self._nccl_options)
+
+    def _log(self, call: str, library: str) -> None:
+        if (line := f"{call.partition('(')[0]} to {library}") not in self._logged:
+            self._logged.add(line)
+            settings.log().info("rank %d hands %s to %s", self.ours.global_ranks[self.rank()], call, library)
+
+    def shutdown(self) -> None:
+        """Queued calls finish first, unless an exception is on its way up."""
+        try:
+            self.ours.close(abandon=sys.exception() is not None)
+        finally:
+            for inner in self._inner.values():
+                inner.shutdown()
+
+    def abort(self) -> None:
+        try:
+            self.ours.close(abandon=True)
+        finally:
+            for inner in self._inner.values():
+                inner.abort()
+
+
+_OPTION_NAMES = ("reduceOp", "rootRank", "rootTensor", "timeout", "asyncOp")
+
+
+def _handing_on(name: str) -> Callable[..., dist.Work]:
+    def method(self: Group, *arguments: Any, **keywords: Any) -> dist.Work:
+        return self._hand_on(name, *arguments, **keywords)
+
+    return method
+
+
+for _name in _HANDED_ON:
+    setattr(Group, _name, _handing_on(_name))
+
+
+def _first_tensor(value: object) -> torch.Tensor | None:
+    if isinstance(value, list | tuple):
+        return next((found for found in map(_first_tensor, value) if found is not None), None)
+    return value if isinstance(value, torch.Tensor) else None
+
+
+def _listed(tensors: Any) -> Tensors:
+    return [tensors] if isinstance(tensors, torch.Tensor) else list(tensors)
+
+
+def _given(positional: object, keyword: object) -> object:
+    return keyword if positional is None else positional
+
+
+def _options(kind: type, **fields: object) -> Any:
+    options = kind()
+    for name, value in fields.items():
+        if value is not None:
+            setattr(options, name, value)
+    return options

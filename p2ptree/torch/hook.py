@@ -1,0 +1,71 @@
+"""A DDP communication hook, for jobs that keep NCCL or Gloo as their backend."""
+
+from contextlib import suppress
+from functools import cached_property
+from typing import Any, Self
+
+import torch
+import torch.distributed as dist
+
+from p2ptree.errors import InputError
+from p2ptree.torch.collectives import Collectives, can_reduce
+from p2ptree.torch.group import Group
+
+
+class HookState:
+    """All ranks of `group` (by default, all ranks) make one together. It has the group's timeout."""
+
+    def __init__(self, group: dist.ProcessGroup | None = None) -> None:
+        if not dist.is_initialized() or not isinstance(group, dist.ProcessGroup | None):
+            raise InputError(
+                f"group is {group!r}; call init_process_group first, and pass a group that holds this rank"
+            )
+        self._given = group
+        self._collectives  # noqa: B018 (opens now, and not in the middle of a backward pass)
+
+    @property
+    def _group(self) -> Any:
+        return self._given or dist.group.WORLD
+
+    @cached_property
+    def _collectives(self) -> Collectives:
+        group = self._group
+        if isinstance(group, Group):
+            return group.ours
+        ranks = dist.get_process_group_ranks(group)
+        return Collectives(group.get_group_store(), group.rank(), ranks, _timeout_s(group))
+
+    def synchronize(self) -> None:
+        """Waits for all ranks and for this rank's GPU calls, and raises what went wrong in them."""
+        self._collectives.barrier(blocking=True, limit=None)
+
+    def close(self) -> None:
+        """Frees what the hook holds, which otherwise lasts as long as this object."""
+        opened = vars(self).get("_collectives")
+        if opened and opened is not getattr(self._group, "ours", None):
+            opened.close(abandon=False)
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __getstate__(self) -> dict[str, None]:
+        """DDP pickles its hooks. Like DDP itself, a loaded state uses the default group."""
+        return {"_given": None}
+
+
+def allreduce_hook(state: HookState, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    """Averages a bucket of gradients over the state's group."""
+    gradients = bucket.buffer()
+    if can_reduce(gradients):
+        work = state._collectives.all_reduce(gradients, "avg", blocking=False)
+    else:
+        work = state._group.allreduce([gradients.div_(state._group.size())])
+    averaged: torch.futures.Future[torch.Tensor] = work.get_future().then(lambda done: done.value()[0])
+    return averaged
+
+
+def _timeout_s(group: Any) -> float:
+    for device in group._device_types:
+        with suppress(AttributeError):
+            return float(group._get_backend(device).options._timeout.total_seconds())
+    return dist.constants.default_pg_timeout.total_seconds()

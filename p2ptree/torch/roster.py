@@ -1,0 +1,50 @@
+"""How a group's ranks find each other through its store."""
+
+import hashlib
+import secrets
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch.distributed as dist
+
+from p2ptree.errors import PeerError
+from p2ptree.runtime.cluster import Machines, machine_id
+from p2ptree.runtime.cluster.machines import absence
+
+_NONCE_BYTES = 16
+_LONGEST_PAUSE_S = 0.05
+
+
+class Roster(NamedTuple):
+    name: str  # random, and new each time
+    machines: Machines
+
+
+def meet(store: dist.Store, rank: int, size: int, timeout_s: float) -> Roster:
+    """A store can hold the keys of an earlier group, as after a restart, so nothing in it is believed until
+    every rank has echoed a digest that covers this rank's new random number.
+    """
+    hellos, echoes = ([f"p2ptree/{kind}/{other}" for other in range(size)] for kind in ("hello", "echo"))
+    deadline, pause_s, name = time.monotonic() + timeout_s, 0.001, ""
+    try:
+        store.set(hellos[rank], (secrets.token_bytes(_NONCE_BYTES) + machine_id()).hex())
+        while True:
+            if store.check(hellos):
+                said = store.multi_get(hellos)
+                if name != (name := hashlib.sha256(b"".join(said)).hexdigest()):
+                    store.set(echoes[rank], name)
+                if store.check(echoes) and set(store.multi_get(echoes)) == {name.encode()}:
+                    return Roster(name, Machines([hello[2 * _NONCE_BYTES :] for hello in said], rank))
+            if time.monotonic() > deadline and (missing := _missing(store, hellos, echoes, name)):
+                raise absence(missing, timeout_s)
+            time.sleep(pause_s)
+            pause_s = min(1.5 * pause_s, _LONGEST_PAUSE_S)
+    except dist.DistError as error:
+        raise PeerError(f"the group's store failed, as it does when its host has died: {error}") from error
+
+
+def _missing(store: dist.Store, hellos: Sequence[str], echoes: Sequence[str], name: str) -> list[int]:
+    return [rank for rank, key in enumerate(hellos) if not store.check([key])] or [
+        rank for rank, key in enumerate(echoes) if not store.check([key]) or store.get(key) != name.encode()
+    ]
