@@ -1,0 +1,3 @@
+from virtual_gpus.cli import main
+
+main()

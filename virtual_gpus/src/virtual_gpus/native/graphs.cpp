@@ -1,0 +1,222 @@
+// Stream capture and graph replay. A graph keeps its branches, so that kernels which were captured
+// side by side can wait for one another when it is replayed.
+#include <algorithm>
+#include <thread>
+
+#include "streams.h"
+
+namespace vgpu {
+
+struct Graph {
+  struct Node {
+    Work work;
+    size_t branch;
+    std::vector<size_t> after;
+  };
+  std::vector<Node> nodes;
+  std::vector<int> branch_gpus;
+};
+
+struct Capture {
+  Graph graph;
+  std::vector<StreamPtr> streams;  // One for each branch; the first began the capture.
+  cudaStreamCaptureMode mode;
+  std::thread::id thread = std::this_thread::get_id();
+  bool spoiled = false;
+  bool ended = false;
+};
+
+namespace {
+
+struct Executable {
+  Graph graph;
+  std::vector<StreamPtr> branches;
+  OperationPtr last_launch;
+};
+
+auto& captures = *new std::vector<std::shared_ptr<Capture>>;
+
+cudaError_t spoil(Capture& capture, cudaError_t error) {
+  capture.spoiled = true;
+  return error;
+}
+
+void join(const std::shared_ptr<Capture>& capture, const StreamPtr& stream) {
+  stream->capture = capture;
+  capture->streams.push_back(stream);
+  capture->graph.branch_gpus.push_back(stream->gpu);
+}
+
+// Whether every node leads to the end of the stream that began the capture.
+bool is_joined(const Capture& capture) {
+  const auto& nodes = capture.graph.nodes;
+  std::vector<bool> reached(nodes.size());
+  for (size_t node : capture.streams[0]->capture_frontier) reached[node] = true;
+  for (size_t node = nodes.size(); node-- > 0;) {
+    if (!reached[node]) return false;
+    for (size_t earlier : nodes[node].after) reached[earlier] = true;
+  }
+  return true;
+}
+
+Capture* capture_blocking(const Stream& legacy) {
+  for (const auto& capture : captures)
+    for (const auto& stream : capture->streams)
+      if (legacy.is_legacy && stream->gpu == legacy.gpu && !(stream->flags & cudaStreamNonBlocking))
+        return capture.get();
+  return nullptr;
+}
+
+}  // namespace
+
+cudaError_t check_legacy_use(const Stream& stream) {
+  Capture* capture = capture_blocking(stream);
+  return capture ? spoil(*capture, cudaErrorStreamCaptureImplicit) : cudaSuccess;
+}
+
+cudaError_t check_capture_allows_wait(Stream& stream) {
+  return stream.capture ? spoil(*stream.capture, cudaErrorStreamCaptureUnsupported) : check_legacy_use(stream);
+}
+
+cudaError_t check_not_capturing(Stream& stream) {
+  std::lock_guard lock(stream_mutex);
+  return check_capture_allows_wait(stream);
+}
+
+cudaError_t check_no_capture_on(int gpu) {
+  for (const auto& capture : captures)
+    if (std::ranges::count(capture->graph.branch_gpus, gpu)) return spoil(*capture, cudaErrorStreamCaptureUnsupported);
+  return cudaSuccess;
+}
+
+cudaError_t check_unsafe_call() {
+  std::lock_guard lock(stream_mutex);
+  for (const auto& capture : captures) {
+    bool own = capture->thread == std::this_thread::get_id();
+    if (capture->mode == cudaStreamCaptureModeGlobal || (own && capture->mode != cudaStreamCaptureModeRelaxed))
+      return spoil(*capture, cudaErrorStreamCaptureUnsupported);
+  }
+  return cudaSuccess;
+}
+
+cudaError_t check_not_captured(const Event& event) {
+  return event.capture ? spoil(*event.capture, cudaErrorCapturedEvent) : cudaSuccess;
+}
+
+cudaError_t capture_work(Stream& stream, Work work) {
+  Capture& capture = *stream.capture;
+  if (capture.spoiled) return cudaErrorStreamCaptureInvalidated;
+  size_t branch = 0;
+  while (capture.streams[branch].get() != &stream) branch++;
+  capture.graph.nodes.push_back({std::move(work), branch, stream.capture_frontier});
+  stream.capture_frontier = {capture.graph.nodes.size() - 1};
+  return cudaSuccess;
+}
+
+cudaError_t capture_wait(const StreamPtr& stream, const Event& event) {
+  if (!event.capture) return event.recorded ? spoil(*stream->capture, cudaErrorStreamCaptureIsolation) : cudaSuccess;
+  if (event.capture->ended) return cudaErrorInvalidValue;
+  if (stream->is_legacy) return spoil(*event.capture, cudaErrorStreamCaptureImplicit);
+  if (!stream->capture) join(event.capture, stream);
+  if (stream->capture != event.capture) return spoil(*stream->capture, cudaErrorStreamCaptureMerge);
+  for (size_t node : event.nodes)
+    if (!std::ranges::count(stream->capture_frontier, node)) stream->capture_frontier.push_back(node);
+  return cudaSuccess;
+}
+
+}  // namespace vgpu
+
+using namespace vgpu;
+
+extern "C" {
+
+cudaError_t cudaStreamBeginCapture(cudaStream_t handle, cudaStreamCaptureMode mode) {
+  StreamPtr stream;
+  RETURN_IF_ERROR(enter_stream(handle, stream));
+  std::lock_guard lock(stream_mutex);
+  if (stream->is_legacy) return cudaErrorStreamCaptureUnsupported;
+  if (stream->capture) return cudaErrorIllegalState;
+  captures.push_back(std::make_shared<Capture>());
+  captures.back()->mode = mode;
+  join(captures.back(), stream);
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamEndCapture(cudaStream_t handle, cudaGraph_t* graph) {
+  StreamPtr stream;
+  RETURN_IF_ERROR(enter_stream(handle, stream));
+  std::lock_guard lock(stream_mutex);
+  *graph = nullptr;
+  auto capture = stream->capture;
+  if (!capture) return cudaErrorIllegalState;
+  if (capture->streams[0] != stream) return spoil(*capture, cudaErrorStreamCaptureUnmatched);
+  if (capture->mode != cudaStreamCaptureModeRelaxed && capture->thread != std::this_thread::get_id())
+    return cudaErrorStreamCaptureWrongThread;
+  bool joined = is_joined(*capture);
+  for (const auto& member : std::exchange(capture->streams, {})) {
+    member->capture = nullptr;
+    member->capture_frontier.clear();
+  }
+  capture->ended = true;
+  std::erase(captures, capture);
+  if (capture->spoiled) return cudaErrorStreamCaptureInvalidated;
+  if (!joined) return cudaErrorStreamCaptureUnjoined;
+  *graph = reinterpret_cast<cudaGraph_t>(new Graph(std::move(capture->graph)));
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamIsCapturing(cudaStream_t handle, cudaStreamCaptureStatus* status) {
+  StreamPtr stream;
+  RETURN_IF_ERROR(enter_stream(handle, stream));
+  std::lock_guard lock(stream_mutex);
+  if (capture_blocking(*stream)) return cudaErrorStreamCaptureImplicit;
+  *status = !stream->capture          ? cudaStreamCaptureStatusNone
+            : stream->capture->spoiled ? cudaStreamCaptureStatusInvalidated
+                                       : cudaStreamCaptureStatusActive;
+  return cudaSuccess;
+}
+
+cudaError_t cudaGraphInstantiate(cudaGraphExec_t* handle, cudaGraph_t graph, unsigned long long) {
+  RETURN_IF_ERROR(enter_context());
+  if (!graph) return cudaErrorInvalidValue;
+  auto* executable = new Executable{*reinterpret_cast<Graph*>(graph)};
+  for (int gpu : executable->graph.branch_gpus)
+    executable->branches.push_back(std::make_shared<Stream>(gpu, cudaStreamNonBlocking));
+  *handle = reinterpret_cast<cudaGraphExec_t>(executable);
+  return cudaSuccess;
+}
+
+cudaError_t cudaGraphLaunch(cudaGraphExec_t executable_handle, cudaStream_t handle) {
+  StreamPtr stream;
+  RETURN_IF_ERROR(enter_stream(handle, stream));
+  std::lock_guard lock(stream_mutex);
+  RETURN_IF_ERROR(check_capture_allows_wait(*stream));
+  auto& executable = *reinterpret_cast<Executable*>(executable_handle);
+  std::vector<OperationPtr> operations;
+  if (executable.last_launch) operations.push_back(executable.last_launch);  // Replays never overlap.
+  OperationPtr start = enqueue(stream, nullptr, std::exchange(operations, {}));
+  for (const auto& node : executable.graph.nodes) {
+    std::vector<OperationPtr> after{start};
+    for (size_t earlier : node.after) after.push_back(operations[earlier]);
+    operations.push_back(enqueue(executable.branches[node.branch], node.work, after));
+  }
+  executable.last_launch = enqueue(stream, nullptr, operations);
+  return cudaSuccess;
+}
+
+cudaError_t cudaGraphUpload(cudaGraphExec_t, cudaStream_t handle) {
+  StreamPtr stream;
+  return enter_stream(handle, stream);
+}
+
+cudaError_t cudaGraphDestroy(cudaGraph_t graph) {
+  delete reinterpret_cast<Graph*>(graph);
+  return cudaSuccess;
+}
+
+cudaError_t cudaGraphExecDestroy(cudaGraphExec_t executable) {
+  delete reinterpret_cast<Executable*>(executable);
+  return cudaSuccess;
+}
+
+}  // extern "C"

@@ -1,0 +1,331 @@
+// Streams, events and synchronisation.
+#include "streams.h"
+
+#include <signal.h>
+
+#include <algorithm>
+#include <map>
+#include <thread>
+
+namespace vgpu {
+
+std::mutex stream_mutex;
+
+namespace {
+
+constexpr int kHighestPriority = -5;
+constexpr auto kIdleThreadLife = std::chrono::seconds(2);
+
+auto& created = *new std::map<cudaStream_t, StreamPtr>;
+auto& events = *new std::map<cudaEvent_t, Event>;
+auto& active = *new std::vector<StreamPtr>;  // Those with a thread, destroyed or not.
+auto* legacy = new StreamPtr[kMaxGpus];
+uintptr_t last_handle = 0x1000;  // Handles are never reused, so a stale one is always caught.
+
+const StreamPtr& legacy_stream(int gpu) {
+  if (!legacy[gpu]) {
+    legacy[gpu] = std::make_shared<Stream>(gpu, cudaStreamDefault);
+    legacy[gpu]->is_legacy = true;
+  }
+  return legacy[gpu];
+}
+
+void run(Stream& stream, Operation& operation) {
+  for (const auto& earlier : operation.after) {
+    earlier->done.wait(0);
+    race::acquire(stream.identity, earlier->order);
+  }
+  operation.after.clear();
+  race::acquire(stream.identity, operation.order);
+  if (operation.work && !gpus[stream.gpu].sticky_error) {
+    shared_gpu(stream.gpu).last_busy_ns = now_ns();
+    operation.work(stream);
+  }
+  operation.work = nullptr;
+  race::release(stream.identity, operation.order);
+  operation.finished_ns = now_ns();
+  operation.done = 1;
+  operation.done.notify_all();
+}
+
+void serve(StreamPtr stream) {
+  race::Unobserved unobserved;
+  sigset_t signals;  // The program's signals are for its own threads.
+  sigfillset(&signals);
+  sigdelset(&signals, SIGSEGV);
+  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+  std::unique_lock lock(stream_mutex);
+  while (stream->queued.wait_for(lock, kIdleThreadLife, [&] { return !stream->queue.empty(); })) {
+    OperationPtr operation = std::move(stream->queue.front());
+    stream->queue.pop_front();
+    lock.unlock();
+    run(*stream, *operation);
+    lock.lock();
+  }
+  stream->has_thread = false;
+  std::erase(active, stream);
+  lock.unlock();
+  stream.reset();
+}
+
+// The legacy stream and its GPU's blocking streams wait for one another.
+std::vector<OperationPtr> implicit_order(const Stream& stream) {
+  std::vector<OperationPtr> after;
+  if (stream.flags & cudaStreamNonBlocking) return after;
+  if (!stream.is_legacy) {
+    if (const auto& last = legacy_stream(stream.gpu)->last) after.push_back(last);
+    return after;
+  }
+  for (const auto& other : active)
+    if (other->gpu == stream.gpu && !other->is_legacy && !(other->flags & cudaStreamNonBlocking))
+      after.push_back(other->last);
+  return after;
+}
+
+cudaError_t outstanding(cudaStream_t handle, StreamPtr& stream, std::vector<OperationPtr>& operations) {
+  RETURN_IF_ERROR(enter_stream(handle, stream));
+  std::lock_guard lock(stream_mutex);
+  RETURN_IF_ERROR(check_capture_allows_wait(*stream));
+  if (stream->is_legacy) operations = implicit_order(*stream);
+  if (stream->last) operations.push_back(stream->last);
+  return cudaSuccess;
+}
+
+void wait_for(const std::vector<OperationPtr>& operations) {
+  counters.host_synchronisations++;
+  for (const auto& operation : operations) {
+    operation->done.wait(0);
+    race::host_acquire(operation->order);
+  }
+}
+
+cudaError_t poll(int gpu, const std::vector<OperationPtr>& operations) {
+  for (const auto& operation : operations) {
+    if (!operation->done) return cudaErrorNotReady;
+    race::host_acquire(operation->order);
+  }
+  return gpus[gpu].sticky_error;
+}
+
+cudaError_t find_event(cudaEvent_t handle, Event*& event) {
+  auto found = events.find(handle);
+  if (found == events.end()) return cudaErrorInvalidResourceHandle;
+  event = &found->second;
+  return cudaSuccess;
+}
+
+// A copy of an event that the host is about to look at.
+cudaError_t read_event(cudaEvent_t handle, Event& copy) {
+  RETURN_IF_ERROR(enter());
+  std::lock_guard lock(stream_mutex);
+  Event* event;
+  RETURN_IF_ERROR(find_event(handle, event));
+  copy = *event;
+  return check_not_captured(copy);
+}
+
+}  // namespace
+
+cudaError_t enter_stream(cudaStream_t handle, StreamPtr& stream) {
+  RETURN_IF_ERROR(enter_context());
+  std::lock_guard lock(stream_mutex);
+  if (handle == nullptr || handle == cudaStreamLegacy) {
+    stream = legacy_stream(current_gpu());
+  } else if (handle == cudaStreamPerThread) {
+    thread_local std::map<int, StreamPtr> per_thread;
+    StreamPtr& own = per_thread[current_gpu()];
+    if (!own) own = std::make_shared<Stream>(current_gpu(), cudaStreamDefault);
+    stream = own;
+  } else if (auto found = created.find(handle); found != created.end()) {
+    stream = found->second;
+  } else {
+    return cudaErrorInvalidResourceHandle;
+  }
+  return cudaSuccess;
+}
+
+OperationPtr enqueue(const StreamPtr& stream, Work work, std::vector<OperationPtr> after) {
+  auto operation = std::make_shared<Operation>();
+  operation->work = std::move(work);
+  operation->after = implicit_order(*stream);
+  operation->after.insert(operation->after.end(), after.begin(), after.end());
+  race::host_release(operation->order);
+  stream->queue.push_back(stream->last = operation);
+  if (!std::exchange(stream->has_thread, true)) {
+    active.push_back(stream);
+    std::thread(serve, stream).detach();
+  }
+  stream->queued.notify_one();
+  return operation;
+}
+
+cudaError_t submit(const StreamPtr& stream, Work work) {
+  std::lock_guard lock(stream_mutex);
+  RETURN_IF_ERROR(check_legacy_use(*stream));
+  if (stream->capture) return capture_work(*stream, std::move(work));
+  enqueue(stream, std::move(work));
+  return cudaSuccess;
+}
+
+void drain(int gpu) {
+  std::vector<OperationPtr> operations;
+  {
+    std::lock_guard lock(stream_mutex);
+    auto add = [&](const StreamPtr& stream) {
+      if (stream && stream->last && (gpu == kHost || stream->gpu == gpu)) operations.push_back(stream->last);
+    };
+    // Idle streams are included for the sanitizer, which must see the host learn of their work.
+    std::for_each(active.begin(), active.end(), add);
+    std::for_each(legacy, legacy + gpu_count(), add);
+    for (const auto& [handle, stream] : created) add(stream);
+  }
+  wait_for(operations);
+}
+
+}  // namespace vgpu
+
+using namespace vgpu;
+
+extern "C" {
+
+cudaError_t cudaDeviceSynchronize() {
+  RETURN_IF_ERROR(enter_context());
+  {
+    std::lock_guard lock(stream_mutex);
+    RETURN_IF_ERROR(check_no_capture_on(current_gpu()));
+  }
+  drain(current_gpu());
+  return gpus[current_gpu()].sticky_error;
+}
+
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t* handle, unsigned flags, int priority) {
+  RETURN_IF_ERROR(enter_context());
+  if (flags & ~cudaStreamNonBlocking) return cudaErrorInvalidValue;
+  std::lock_guard lock(stream_mutex);
+  *handle = reinterpret_cast<cudaStream_t>(last_handle += 16);
+  created[*handle] = std::make_shared<Stream>(current_gpu(), flags, std::clamp(priority, kHighestPriority, 0));
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t* handle, unsigned flags) {
+  return cudaStreamCreateWithPriority(handle, flags, 0);
+}
+
+cudaError_t cudaStreamCreate(cudaStream_t* handle) { return cudaStreamCreateWithFlags(handle, cudaStreamDefault); }
+
+cudaError_t cudaStreamDestroy(cudaStream_t handle) {
+  RETURN_IF_ERROR(enter());
+  std::lock_guard lock(stream_mutex);
+  return created.erase(handle) ? cudaSuccess : cudaErrorInvalidResourceHandle;
+}
+
+cudaError_t cudaStreamGetFlags(cudaStream_t handle, unsigned* flags) {
+  StreamPtr stream;
+  RETURN_IF_ERROR(enter_stream(handle, stream));
+  *flags = stream->flags;
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamGetPriority(cudaStream_t handle, int* priority) {
+  StreamPtr stream;
+  RETURN_IF_ERROR(enter_stream(handle, stream));
+  *priority = stream->priority;
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamSynchronize(cudaStream_t handle) {
+  StreamPtr stream;
+  std::vector<OperationPtr> operations;
+  RETURN_IF_ERROR(outstanding(handle, stream, operations));
+  wait_for(operations);
+  return gpus[stream->gpu].sticky_error;
+}
+
+cudaError_t cudaStreamQuery(cudaStream_t handle) {
+  StreamPtr stream;
+  std::vector<OperationPtr> operations;
+  RETURN_IF_ERROR(outstanding(handle, stream, operations));
+  return poll(stream->gpu, operations);
+}
+
+cudaError_t cudaLaunchHostFunc(cudaStream_t handle, cudaHostFn_t function, void* argument) {
+  StreamPtr stream;
+  RETURN_IF_ERROR(enter_stream(handle, stream));
+  return submit(stream, [=](Stream&) { function(argument); });
+}
+
+cudaError_t cudaStreamAddCallback(cudaStream_t handle, cudaStreamCallback_t callback, void* argument, unsigned) {
+  StreamPtr stream;
+  RETURN_IF_ERROR(enter_stream(handle, stream));
+  RETURN_IF_ERROR(check_not_capturing(*stream));
+  return submit(stream, [=](Stream&) { callback(handle, cudaSuccess, argument); });
+}
+
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* handle, unsigned flags) {
+  RETURN_IF_ERROR(enter_context());
+  std::lock_guard lock(stream_mutex);
+  *handle = reinterpret_cast<cudaEvent_t>(last_handle += 16);
+  events[*handle] = Event{current_gpu(), flags};
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventCreate(cudaEvent_t* handle) { return cudaEventCreateWithFlags(handle, cudaEventDefault); }
+
+cudaError_t cudaEventDestroy(cudaEvent_t handle) {
+  RETURN_IF_ERROR(enter());
+  std::lock_guard lock(stream_mutex);
+  return events.erase(handle) ? cudaSuccess : cudaErrorInvalidResourceHandle;
+}
+
+cudaError_t cudaEventRecord(cudaEvent_t event_handle, cudaStream_t handle) {
+  StreamPtr stream;
+  Event* event;
+  RETURN_IF_ERROR(enter_stream(handle, stream));
+  std::lock_guard lock(stream_mutex);
+  RETURN_IF_ERROR(find_event(event_handle, event));
+  if (event->gpu != stream->gpu) return cudaErrorInvalidResourceHandle;
+  RETURN_IF_ERROR(check_legacy_use(*stream));
+  event->capture = stream->capture;
+  event->nodes = stream->capture_frontier;
+  event->recorded = stream->capture ? nullptr : enqueue(stream, nullptr);
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamWaitEvent(cudaStream_t handle, cudaEvent_t event_handle, unsigned flags) {
+  StreamPtr stream;
+  Event* event;
+  RETURN_IF_ERROR(enter_stream(handle, stream));
+  if (flags) return cudaErrorNotSupported;
+  std::lock_guard lock(stream_mutex);
+  RETURN_IF_ERROR(find_event(event_handle, event));
+  RETURN_IF_ERROR(check_legacy_use(*stream));
+  if (stream->capture || event->capture) return capture_wait(stream, *event);
+  if (event->recorded) enqueue(stream, nullptr, {event->recorded});
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventQuery(cudaEvent_t handle) {
+  Event event;
+  RETURN_IF_ERROR(read_event(handle, event));
+  return event.recorded ? poll(event.gpu, {event.recorded}) : cudaSuccess;
+}
+
+cudaError_t cudaEventSynchronize(cudaEvent_t handle) {
+  Event event;
+  RETURN_IF_ERROR(read_event(handle, event));
+  if (event.recorded) wait_for({event.recorded});
+  return gpus[event.gpu].sticky_error;
+}
+
+cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start_handle, cudaEvent_t end_handle) {
+  Event start, end;
+  RETURN_IF_ERROR(read_event(start_handle, start));
+  RETURN_IF_ERROR(read_event(end_handle, end));
+  if (!start.recorded || !end.recorded || start.gpu != end.gpu || (start.flags | end.flags) & cudaEventDisableTiming)
+    return cudaErrorInvalidResourceHandle;
+  RETURN_IF_ERROR(poll(start.gpu, {start.recorded, end.recorded}));
+  *milliseconds = int64_t(end.recorded->finished_ns - start.recorded->finished_ns) / 1e6;
+  return cudaSuccess;
+}
+
+}  // extern "C"

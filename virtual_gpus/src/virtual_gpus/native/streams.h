@@ -1,0 +1,80 @@
+// Streams: each has a thread of its own, which runs its operations once those they wait for are done.
+#pragma once
+#include <condition_variable>
+#include <deque>
+#include <functional>
+#include <memory>
+#include <mutex>
+
+#include "devices.h"
+#include "race.h"
+
+namespace vgpu {
+
+struct Stream;
+struct Capture;
+using StreamPtr = std::shared_ptr<Stream>;
+using Work = std::function<void(Stream&)>;
+
+struct Operation {
+  Work work;  // Empty for one that only marks a place or waits.
+  std::vector<std::shared_ptr<Operation>> after;
+  std::atomic<int> done{0};
+  uint64_t finished_ns = 0;
+  race::Token order;
+};
+using OperationPtr = std::shared_ptr<Operation>;
+
+struct Stream {
+  Stream(int gpu, unsigned flags, int priority = 0) : gpu(gpu), flags(flags), priority(priority) {}
+  const int gpu;
+  const unsigned flags;
+  const int priority;
+  bool is_legacy = false;
+
+  // Guarded by stream_mutex.
+  std::deque<OperationPtr> queue;
+  std::condition_variable queued;
+  OperationPtr last;
+  bool has_thread = false;
+  std::shared_ptr<Capture> capture;
+  std::vector<size_t> capture_frontier;  // The nodes that the next captured one will follow.
+
+  // Used by the stream's own thread.
+  race::Identity identity;
+  std::deque<race::Identity> thread_identities;
+};
+
+struct Event {
+  int gpu;
+  unsigned flags;
+  OperationPtr recorded;
+  std::shared_ptr<Capture> capture;  // Set if it was last recorded in a capture,
+  std::vector<size_t> nodes;         // where it stands for these nodes.
+};
+
+extern std::mutex stream_mutex;
+
+// enter_context, and the stream that a handle names.
+cudaError_t enter_stream(cudaStream_t handle, StreamPtr& stream);
+
+// Queues work, or adds it to the graph that the stream is capturing.
+cudaError_t submit(const StreamPtr& stream, Work work);
+
+// Waits for all work queued so far on a GPU, or for kHost on every GPU.
+void drain(int gpu);
+
+// These fail, and spoil the capture, where CUDA forbids the call while capturing.
+cudaError_t check_not_capturing(Stream& stream);
+cudaError_t check_unsafe_call();
+
+// The rest need stream_mutex held.
+OperationPtr enqueue(const StreamPtr& stream, Work work, std::vector<OperationPtr> after = {});
+cudaError_t check_capture_allows_wait(Stream& stream);
+cudaError_t check_legacy_use(const Stream& stream);
+cudaError_t check_no_capture_on(int gpu);
+cudaError_t check_not_captured(const Event& event);
+cudaError_t capture_work(Stream& stream, Work work);
+cudaError_t capture_wait(const StreamPtr& stream, const Event& event);
+
+}  // namespace vgpu

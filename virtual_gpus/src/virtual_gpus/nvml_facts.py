@@ -1,0 +1,175 @@
+"""What NVML answers. A fact is named after its query, without `nvmlDeviceGet`; the numbers are nvml.h's."""
+
+import re
+from collections.abc import Iterator
+from os.path import commonprefix
+from typing import NamedTuple
+
+from p2ptree.errors import InputError
+from p2ptree.topology import Gpu
+from virtual_gpus.machine import CUDA_VERSION, DRIVER_VERSION, Fact, Machine
+
+_INVALID_ARGUMENT = "error 2"
+_MAX_LINKS = 36
+_UNBRIDGED_PORTS = 12
+_ALWAYS_SUPPORTED = {"Index", "Name", "UUID", "PciInfo"}
+_PCIE_GENERATIONS = {"ampere": 4, "ga102": 4, "ada": 4, "hopper": 5, "blackwell": 5}
+# The value of the version enum, and one link's speed in MB/s.
+_NVLINKS = {
+    "pascal": (1, 20000),
+    "volta": (2, 25781),
+    "turing": (3, 25781),
+    "ga102": (5, 14062),
+    "hopper": (6, 26562),
+    "blackwell": (7, 53125),
+}
+_AMPERE_NVLINK = (5, 25000)
+_LEVELS = {"PSB": 0, "PIX": 10, "PXB": 20, "PHB": 30, "NODE": 40, "SYS": 50}
+_P2P_STATUSES = {"OK": 0, "CNS": 1, "GNS": 2, "TNS": 3, "DR": 4, "NS": 5, "U": 6}
+_FABRIC_ABSENT, _FABRIC_STARTING, _FABRIC_READY = 0, 2, 3
+_REMOTE_GPU, _REMOTE_SWITCH = 0, 2
+_COMMON_SPEED, _LINK_COUNT, _REPLAYS, _SWITCH_LINKS = 90, 91, 94, 147
+_LINK_SPEED, _LINK_STATE, _LINK_VERSION = 164, 165, 166
+
+
+class Port(NamedTuple):
+    up: bool
+    peer: Gpu | None = None  # None at a switch, or where nothing is plugged in
+
+
+def nvml_facts(machine: Machine) -> Iterator[Fact]:
+    yield "driver_version", DRIVER_VERSION
+    yield "cuda_version", CUDA_VERSION
+    ports = _ports(machine)
+    unsupported = {re.sub(r"^(nvmlDevice)?(Get)?", "", name) for name in machine.options.unsupported}
+    queries = {"all"}
+    for index, gpu in enumerate(machine.nvml_order):
+        place = machine.place[gpu.index]
+        yield "gpu_with_index", index, place
+        answers = (*_card(machine, gpu), *_pcie(machine, gpu), *_pairs(machine, gpu))
+        for query, *rest in (("Index", index), *answers, *_nvlinks(machine, gpu, ports[gpu.index])):
+            queries.add(str(query))
+            if query not in unsupported and ("all" not in unsupported or query in _ALWAYS_SUPPORTED):
+                yield f"nvml.{query}", place, *rest
+    if unknown := unsupported - queries:
+        raise InputError(
+            f"this machine has no NVML query {min(unknown)!r}: use {', '.join(sorted(queries))}."
+        )
+
+
+def _card(machine: Machine, gpu: Gpu) -> Iterator[Fact]:
+    options, board = machine.options, machine.board(gpu)
+    yield "Name", machine.name(gpu)
+    yield "UUID", machine.uuid(gpu)
+    yield "PciInfo", machine.bus_id(gpu)
+    yield "MinorNumber", machine.place[gpu.index]
+    # CUDA has to report a capability that NVRTC can compile for, but NVML can tell the truth.
+    real = None if options.compute_capability else gpu.compute_capability
+    yield "CudaComputeCapability", 10 * real[0] + real[1] if real else machine.compute_capability(gpu)
+    yield "BoardId", 0x100 * (1 + machine.place[board[0].index])
+    yield "MultiGpuBoard", len(board) > 1
+    yield "MemoryInfo", options.memory
+    yield "BAR1MemoryInfo", 256 << 20 if machine.fault("small_bar1", gpu) else 2 * options.memory
+    yield "VirtualizationMode", options.vm
+    yield "ComputeMode", 0
+    yield from ((query, bool(machine.fault("display", gpu))) for query in ("DisplayActive", "DisplayMode"))
+    cpus = list(dict.fromkeys(each.above[0] for each in machine.gpus))
+    node = 0 if options.vm else cpus.index(gpu.above[0]) if gpu.numa_node is None else gpu.numa_node
+    yield "MemoryAffinity", f"{node}-{node}"
+    listed = gpu.cpu_affinity or f"{16 * node}-{16 * node + 15}"
+    yield "CpuAffinity", ",".join(part if "-" in part else f"{part}-{part}" for part in listed.split(","))
+    if options.mig or gpu.architecture in ("ampere", "hopper", "blackwell"):
+        yield "MigMode", options.mig
+    yield "MaxMigDeviceCount", options.mig
+    if options.mig:
+        yield "MigUUID", machine.uuid(gpu, "MIG")
+    if gpu.architecture in ("hopper", "blackwell"):
+        state = _FABRIC_STARTING if options.no_fabric_manager else _FABRIC_READY
+        yield "GpuFabricInfo", state if machine.topology.nvswitch else _FABRIC_ABSENT
+
+
+def _pcie(machine: Machine, gpu: Gpu) -> Iterator[Fact]:
+    generation, width = (
+        gpu.pcie_generation or _PCIE_GENERATIONS.get(gpu.architecture, 3),
+        gpu.pcie_width or 16,
+    )
+    yield "MaxPcieLinkGeneration", generation
+    yield "GpuMaxPcieLinkGeneration", gpu.card_pcie_generation or generation
+    yield "MaxPcieLinkWidth", width
+    for loaded in (0, 1):
+        dozing = not loaded and machine.fault("idle_gen1", gpu)
+        yield "CurrPcieLinkGeneration", loaded, 1 if dozing else machine.fault("slow_link", gpu) or generation
+        yield "CurrPcieLinkWidth", loaded, machine.fault("narrow_link", gpu) or width
+        yield "PerformanceState", loaded, 8 if dozing else 0
+    replays = machine.fault("pcie_replays", gpu) or 0
+    yield "PcieReplayCounter", replays
+    yield "FieldValues", _REPLAYS, replays
+
+
+def _pcie_label(a: Gpu, b: Gpu) -> str:
+    """The PCIe path beneath a pair whose label names only its NVLinks."""
+    shared = len(commonprefix([a.above, b.above]))
+    if shared < 2:
+        return ("SYS", "PHB")[shared]
+    return "PIX" if a.above == b.above else "PXB"
+
+
+def _pairs(machine: Machine, gpu: Gpu) -> Iterator[Fact]:
+    board = machine.board(gpu)
+    for place, other in enumerate(machine.gpus):
+        yield "OnSameBoard", place, other in board
+        if other is gpu:
+            continue
+        pair = machine.topology.pair(gpu.index, other.index)
+        label = "PHB" if machine.options.vm else _pcie_label(gpu, other) if pair.nvlinks else pair.link
+        yield "TopologyCommonAncestor", place, _LEVELS[label]
+        status = "OK" if machine.has_access(gpu, other) else pair.refusal or "CNS"
+        over_nvlink = status if pair.nvlinks else "NS"
+        for capability, answer in enumerate((status, status, over_nvlink, over_nvlink, status)):
+            yield "P2PStatus", place, capability, _P2P_STATUSES.get(answer, _P2P_STATUSES["U"])
+
+
+def _ports(machine: Machine) -> dict[int, list[Port]]:
+    topology = machine.topology
+    ports: dict[int, list[Port]] = {}
+    for gpu in machine.gpus:
+        bundles = [(o, topology.pair(gpu.index, o.index).nvlinks) for o in machine.gpus if o is not gpu]
+        if topology.nvswitch:
+            wired = [Port(True)] * max((count for _, count in bundles), default=0)
+        else:
+            wired = [Port(True, other) for other, count in bundles for _ in range(count)]
+        spare = gpu.nvlinks_down or (_UNBRIDGED_PORTS if machine.options.unbridged and not wired else 0)
+        ports[gpu.index] = wired + [Port(False)] * spare
+
+    def take_down(index: int, matching: Port) -> None:
+        ports[index][ports[index].index(matching)] = Port(False)
+
+    for index, count in machine.options.nvlinks_down:
+        working = [port for port in ports[index] if port.up]
+        if count > len(working):
+            raise InputError(f"--nvlinks-down {index}:{count}: GPU {index} has {len(working)} NVLinks up.")
+        for port in working[:count]:
+            take_down(index, port)
+            if port.peer:
+                take_down(port.peer.index, Port(True, topology.gpu(index)))
+    return ports
+
+
+def _nvlinks(machine: Machine, gpu: Gpu, ports: list[Port]) -> Iterator[Fact]:
+    if not ports:
+        return
+    version, speed = _NVLINKS.get(gpu.architecture, _AMPERE_NVLINK)
+    yield "FieldValues", _COMMON_SPEED, speed
+    yield "FieldValues", _LINK_COUNT, len(ports)
+    yield "FieldValues", _SWITCH_LINKS, sum(port.up and not port.peer for port in ports)
+    for link in range(max(len(ports), _MAX_LINKS)):
+        port = ports[link] if link < len(ports) else None
+        state = port.up if port else _INVALID_ARGUMENT
+        yield "NvLinkState", link, state
+        yield "FieldValues", _LINK_STATE, link, state
+        if port and port.up:
+            yield "NvLinkVersion", link, version
+            yield "FieldValues", _LINK_VERSION, link, version
+            yield "FieldValues", _LINK_SPEED, link, speed
+            yield "NvLinkRemoteDeviceType", link, _REMOTE_GPU if port.peer else _REMOTE_SWITCH
+            yield "NvLinkRemotePciInfo", link, machine.bus_id(port.peer) if port.peer else "FFFFFFFF:FF:FF.0"
