@@ -1,4 +1,4 @@
-"""Virtual GPUs under the real CuPy, NVRTC and pynvml. Start a program with `virtual-gpus SOURCE -- COMMAND`."""
+"""Virtual GPUs under the real CuPy, NVRTC and pynvml. Start with `virtual-gpus SOURCE -- COMMAND`."""
 
 from typing import TYPE_CHECKING, Any
 

@@ -196,7 +196,8 @@ def _error_facts() -> Iterable[str]:
     runtime.cudaGetErrorName.restype = runtime.cudaGetErrorString.restype = ctypes.c_char_p
     for code in range(1000):
         if (name := runtime.cudaGetErrorName(code).decode()).startswith("cuda"):
-            yield f"error_name {code} = {name}\nerror_text {code} = {runtime.cudaGetErrorString(code).decode()}\n"
+            yield f"error_name {code} = {name}\n"
+            yield f"error_text {code} = {runtime.cudaGetErrorString(code).decode()}\n"
     header = (toolkit() / "include/cuda.h").read_text(errors="replace")
     for name, number in re.findall(r"^\s*(CUDA_ERROR_\w+)\s*= (\d+)", header, re.MULTILINE):
         yield f"driver_error_name {number} = {name}\n"

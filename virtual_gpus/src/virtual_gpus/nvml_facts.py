@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from os.path import commonprefix
 from typing import NamedTuple
 
 from p2ptree.errors import InputError
@@ -108,7 +107,7 @@ def _pcie(machine: Machine, gpu: Gpu) -> Iterator[Fact]:
 
 def _pcie_label(a: Gpu, b: Gpu) -> str:
     """The PCIe path beneath a pair whose label names only its NVLinks."""
-    shared = len(commonprefix([a.above, b.above]))
+    shared = len(set(a.above) & set(b.above))
     if shared < 2:
         return ("SYS", "PHB")[shared]
     return "PIX" if a.above == b.above else "PXB"

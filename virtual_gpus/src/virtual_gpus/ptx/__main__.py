@@ -1,4 +1,4 @@
-"""python -m virtual_gpus.ptx KERNEL LIBRARY COMPILER STAND_IN < PTX: what the stand-in runs for a new kernel."""
+"""python -m virtual_gpus.ptx KERNEL LIBRARY COMPILER STAND_IN < PTX: builds one kernel for the stand-in."""
 
 import fcntl
 import subprocess

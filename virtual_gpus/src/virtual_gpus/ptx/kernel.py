@@ -88,9 +88,10 @@ class _Kernel:
             places.append((_aligned(end, parameter.alignment), parameter.size))
             end = sum(places[-1])
         call = f"function0(thread{''.join(f', (u64)block + {offset}' for offset, _ in places)});"
+        listed = ", ".join(f"{{{offset}, {size}}}" for offset, size in places)
         return f"""
 static void run(PtxThread* thread, u8* block) {{ {call if entry else ""} }}
-static const PtxParameter parameters[] = {{ {", ".join(f"{{{offset}, {size}}}" for offset, size in places)} }};
+static const PtxParameter parameters[] = {{ {listed} }};
 static const PtxVariable variables[] = {{ {", ".join(map(_describe_variable, self.variables))} }};
 const PtxKernel ptx_kernel = {{
   .run = run, .parameters = parameters, .parameter_count = {len(places)},

@@ -1,0 +1,137 @@
+"""The launcher, and what CUDA and NVML say of the machine that it describes."""
+
+import ctypes
+import os
+import subprocess
+import sys
+import threading
+import time
+
+import pytest
+import virtual
+
+from p2ptree import topology
+
+
+def probed():
+    return topology.probe().to_dict()
+
+
+@pytest.mark.parametrize("name", ["dgx1-v100", "dgx-h100", "caffe-4gpu"])
+def test_probing_gives_back_the_machine(name):
+    def links(machine):
+        return [(pair["a"], pair["b"], pair["link"], pair["p2p"]) for pair in machine["pairs"]]
+
+    assert links(virtual.call(name, probed)) == links(topology.machine(name).to_dict())
+
+
+def nvml(query, index, *arguments):
+    import pynvml
+
+    pynvml.nvmlInit()
+    try:
+        return getattr(pynvml, f"nvmlDeviceGet{query}")(pynvml.nvmlDeviceGetHandleByIndex(index), *arguments)
+    except pynvml.NVMLError as error:
+        return f"error {error.value}"
+
+
+def cuda():
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def visible_cards():
+    """NVML's index of each CUDA device, or CUDA's error."""
+    count, text = ctypes.c_int(), ctypes.create_string_buffer(13)
+    if error := cuda().cudaGetDeviceCount(ctypes.byref(count)):
+        return error
+    addresses, cards = [nvml("PciInfo", index).busId[4:].encode() for index in range(4)], []
+    for device in range(count.value):
+        cuda().cudaDeviceGetPCIBusId(text, len(text), device)
+        cards.append(addresses.index(text.value))
+    return cards
+
+
+@pytest.mark.parametrize(
+    ("options", "env", "expected"),
+    [
+        ("--cuda-order 1,0,3,2", {"CUDA_VISIBLE_DEVICES": "2,0,9,1"}, [3, 1]),
+        ("--cuda-order 1,0,3,2", {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}, [0, 1, 2, 3]),
+        ("--mig", {}, [0]),
+        ("", {"CUDA_VISIBLE_DEVICES": ""}, 100),
+        ("--no-fabric-manager", {}, 802),
+        ("--no-cuda-driver", {}, 35),
+    ],
+)
+def test_enumeration(options, env, expected):
+    assert virtual.call("rtx4090x4", visible_cards, options=options, env=env) == expected
+
+
+def choose_by_uuid():
+    os.environ["CUDA_VISIBLE_DEVICES"] = f"{nvml('UUID', 2)},{nvml('UUID', 0)[:12]}"
+    return visible_cards()
+
+
+def test_uuids_choose_devices():
+    assert virtual.call("rtx4090x4", choose_by_uuid) == [2, 0]
+
+
+def sick_machine():
+    assert nvml("Name", 7) == "error 15"
+    assert nvml("BoardId", 0) == "error 3"
+    assert [nvml("NvLinkState", 0, link) for link in range(7)] == [0, 1, 1, 1, 1, 1, "error 2"]
+    assert nvml("NvLinkState", 1, 0) == 0
+    assert [(field.nvmlReturn, field.value.uiVal) for field in nvml("FieldValues", 2, [94, 1])] == [
+        (0, 50),
+        (3, 0),
+    ]
+    assert (nvml("CurrPcieLinkGeneration", 3), nvml("MaxPcieLinkGeneration", 3)) == (2, 3)
+    assert (nvml("CurrPcieLinkWidth", 4), nvml("MaxPcieLinkWidth", 4)) == (4, 16)
+    assert nvml("BAR1MemoryInfo", 5).bar1Total == 256 << 20 < nvml("BAR1MemoryInfo", 4).bar1Total
+    assert nvml("VirtualizationMode", 0) == 1
+
+    assert nvml("CurrPcieLinkGeneration", 0) == 1
+    work = "import ctypes as c; l = c.CDLL('libcuda.so.1'); p = c.c_void_p(); l.cudaMalloc(c.byref(p), 4)\n"
+    with subprocess.Popen(
+        [sys.executable, "-c", work + "while 1: l.cudaMemset(p, 0, 4); l.cudaFree(None)"]
+    ) as load:
+        while nvml("CurrPcieLinkGeneration", 0) != 3:
+            assert load.poll() is None
+            time.sleep(0.01)
+        load.kill()
+
+    def use_wedged():
+        cuda().cudaSetDevice(6)
+        cuda().cudaDeviceSynchronize()
+
+    stuck = threading.Thread(target=use_wedged, daemon=True)
+    stuck.start()
+    stuck.join(0.2)
+    assert stuck.is_alive()
+
+
+def test_faults_show_in_nvml():
+    options = (
+        "--lost 7 --unsupported GetBoardId --nvlinks-down 0:1 --pcie-replays 2:50 --slow-link 3:2 "
+        "--narrow-link 4:4 --small-bar1 5 --vm --idle-gen1 0 --wedged 6"
+    )
+    virtual.call("dgx1-v100", sick_machine, options=options)
+
+
+def test_a_users_sitecustomize_still_runs_and_nothing_heavy_is_imported(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("MINE = 42")
+    source = "import sys, sitecustomize; print(sitecustomize.MINE, {'ctypes', 'cupy'} & set(sys.modules))"
+    assert virtual.script("rtx4090x2", source, env={"PYTHONPATH": str(tmp_path)}).stdout == "42 set()\n"
+
+
+@pytest.mark.parametrize(
+    ("options", "command", "message"),
+    [
+        ("--corrupt 0,9", ["true"], "unknown device 9"),
+        ("--corrupt 0", ["true"], "should look like A,B"),
+        ("--unsupported Nonsense", ["true"], "no NVML query 'Nonsense'"),
+        ("", [], "no command"),
+        ("", ["no-such-program"], "cannot run 'no-such-program'"),
+    ],
+)
+def test_bad_input(options, command, message):
+    assert message in virtual.run("rtx4090x2", command, options=options, status=2).stderr

@@ -1,0 +1,100 @@
+"""The sanitizer accepts each correct way of handing data over, and reports each broken one."""
+
+import os
+import sys
+import tempfile
+
+import numpy as np
+import virtual
+
+HAND_OVER = r"""
+enum { RELAXED, ORDERED, FENCED, GPU_SCOPE, FENCE_TOO_SOON };
+
+extern "C" __global__ void send(int* data, int* flag, int how, int barrier) {
+  if (how == FENCE_TOO_SOON) __threadfence_system();
+  data[threadIdx.x] = threadIdx.x + 1;
+  if (barrier) __syncthreads();
+  if (threadIdx.x) return;
+  if (how == FENCED) __threadfence_system();
+  if (how == ORDERED) asm volatile("st.release.sys.u32 [%0], 1;" ::"l"(flag) : "memory");
+  else if (how == GPU_SCOPE) asm volatile("st.release.gpu.u32 [%0], 1;" ::"l"(flag) : "memory");
+  else *(volatile int*)flag = 1;
+}
+
+extern "C" __global__ void receive(int* data, int* flag, int* out, int how) {
+  if (how == FENCE_TOO_SOON) __threadfence_system();
+  for (int seen = threadIdx.x; !seen;) {
+    if (how == ORDERED) asm volatile("ld.acquire.sys.u32 %0, [%1];" : "=r"(seen) : "l"(flag) : "memory");
+    else if (how == GPU_SCOPE) asm volatile("ld.acquire.gpu.u32 %0, [%1];" : "=r"(seen) : "l"(flag) : "memory");
+    else seen = *(volatile int*)flag;
+  }
+  if (how == FENCED && !threadIdx.x) __threadfence_system();
+  __syncthreads();
+  out[threadIdx.x] = data[threadIdx.x];
+}
+"""
+RELAXED, ORDERED, FENCED, GPU_SCOPE, FENCE_TOO_SOON = range(5)
+
+# How it is sent, how it is received, the sending device, whether the sender has its barrier; and if that races.
+CASES = {
+    (ORDERED, ORDERED, 1, 1): False,
+    (FENCED, FENCED, 1, 1): False,
+    (FENCED, ORDERED, 1, 1): False,
+    (GPU_SCOPE, GPU_SCOPE, 0, 1): False,
+    (ORDERED, RELAXED, 1, 1): True,
+    (RELAXED, ORDERED, 1, 1): True,
+    (GPU_SCOPE, ORDERED, 1, 1): True,
+    (ORDERED, GPU_SCOPE, 1, 1): True,
+    (FENCE_TOO_SOON, FENCED, 1, 1): True,
+    (FENCED, FENCE_TOO_SOON, 1, 1): True,
+    (ORDERED, ORDERED, 1, 0): True,
+}
+
+
+def hand_over(send, receive, sender, barrier):
+    import cupy as cp
+
+    module, runtime = cp.RawModule(code=HAND_OVER), cp.cuda.runtime
+    data, flag, out = (cp.asarray(np.zeros(40, "i4")) for _ in range(3))
+    runtime.deviceSynchronize()
+    receiving = cp.cuda.Stream(non_blocking=True)
+    with cp.cuda.Device(sender):
+        sending = cp.cuda.Stream(non_blocking=True)
+        arguments = (data.data.ptr, flag.data.ptr, np.int32(send), np.int32(barrier))
+        module.get_function("send")((1,), (40,), arguments, stream=sending)
+    module.get_function("receive")((1,), (40,), (data, flag, out, np.int32(receive)), stream=receiving)
+    sending.synchronize()
+    receiving.synchronize()
+    return out.get().tolist()
+
+
+def reports_by_case(cases):
+    import cupy as cp
+
+    cp.cuda.set_allocator(None)
+    with cp.cuda.Device(1):
+        cp.cuda.runtime.deviceEnablePeerAccess(0)
+    raced = {}
+    for case in cases:
+        with tempfile.TemporaryFile() as log:
+            stderr = os.dup(2)
+            os.dup2(log.fileno(), 2)
+            values = hand_over(*case)
+            os.dup2(stderr, 2)
+            log.seek(0)
+            report = log.read().decode()
+        print(case, report, file=sys.stderr)
+        raced[case] = "data race" in report and ".ptx:" in report
+        assert raced[case] or values == list(range(1, 41))
+    return raced
+
+
+def test_correct_orderings_are_clean():
+    clean = [case for case, races in CASES.items() if not races]
+    assert not any(virtual.call("dgx1-v100", reports_by_case, clean, options="--thread-sanitizer").values())
+
+
+def test_each_missing_ordering_is_reported():
+    every_report = {"TSAN_OPTIONS": "suppress_equal_stacks=0 suppress_equal_addresses=0"}
+    settings = {"options": "--thread-sanitizer", "env": every_report, "status": 66}
+    assert virtual.call("dgx1-v100", reports_by_case, list(CASES), **settings) == CASES
