@@ -1,4 +1,4 @@
-"""Makes "p2ptree" a name that torch.distributed knows. Every `import torch` runs this, so it loads nothing."""
+"""Makes "p2ptree" a name that torch.distributed knows. Every `import torch` runs this, so it is tiny."""
 
 BACKEND_NAME = "p2ptree"
 

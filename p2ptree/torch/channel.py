@@ -147,13 +147,13 @@ class Channel:
 
 
 class CudaChannel(Channel):
-    """For one GPU's tensors. Asynchronous calls run on a stream of high priority, beside the backward pass."""
+    """For one GPU's tensors. Asynchronous calls run beside the backward pass, on a high-priority stream."""
 
     uses_gpus = True
 
     def __init__(self, comm: Communicator, global_ranks: Sequence[int]) -> None:
         super().__init__(comm, global_ranks)
-        self.stream = torch.cuda.Stream(comm.device, priority=-1)
+        self.stream = torch.cuda.Stream(comm.device, priority=-1)  # type: ignore[no-untyped-call]
 
     def submit(self, job: Job, tensors: Tensors, blocking: bool) -> dist.Work:
         if blocking:

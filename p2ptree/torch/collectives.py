@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store
 
 from p2ptree.errors import InputError, MismatchError, PeerError
 from p2ptree.runtime import Communicator, arguments, lifetime
@@ -69,7 +70,7 @@ def described(name: str, tensors: Tensors, **details: object) -> str:
 class Collectives:
     """All ranks of the group make one together. The GPU is bound by the first CUDA tensor."""
 
-    def __init__(self, store: dist.Store, rank: int, global_ranks: Sequence[int], timeout_s: float) -> None:
+    def __init__(self, store: Store, rank: int, global_ranks: Sequence[int], timeout_s: float) -> None:
         self.rank, self.global_ranks, self.timeout_s = rank, global_ranks, arguments.seconds(timeout_s)
         self.cuda: CudaChannel | None = None
         self._closed = False
@@ -81,9 +82,9 @@ class Collectives:
         self.cpu = Channel(self._open(None, lambda: None), global_ranks)
         lifetime.keep(self, self.cpu)
 
-    def store_for(self, use: str) -> dist.Store:
+    def store_for(self, use: str) -> Store:
         """A part of the store that no earlier group has written to."""
-        return dist.PrefixStore(f"{self._roster.name}/{use}", self._store)
+        return PrefixStore(f"{self._roster.name}/{use}", self._store)
 
     def _open(self, gpu: int | None, look_out: Callable[[], None]) -> Communicator:
         machines, use = self._roster.machines, "cpu" if gpu is None else "cuda"

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import Store
 
 from p2ptree.errors import InputError
 
@@ -21,14 +22,14 @@ def register_gloo(group: dist.ProcessGroup, backend: Any) -> None:
         group._register_backend(device, dist.ProcessGroup.BackendType.GLOO, backend)
 
 
-def gloo_group(store: dist.Store, backend: Any) -> dist.ProcessGroup:
+def gloo_group(store: Store, backend: Any) -> dist.ProcessGroup:
     group = dist.ProcessGroup(store, backend.rank(), backend.size())
     register_gloo(group, backend)
     return group
 
 
 def nccl_group(
-    store: dist.Store, rank: int, global_ranks: Sequence[int], timeout_s: float, options: Any
+    store: Store, rank: int, global_ranks: Sequence[int], timeout_s: float, options: Any
 ) -> dist.ProcessGroup:
     """NCCL connects, and reads its environment, at the group's first call."""
     nccl: Any = dist.ProcessGroupNCCL

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import Store
 
 from p2ptree.errors import PeerError
 from p2ptree.runtime.cluster.leaders import ALARM_TAG, Bytes, Transfer
@@ -20,7 +21,7 @@ _FOR_EVER = timedelta(days=3650)
 _UNUSED_TAG = 1 << 20
 
 
-def connect(store: dist.Store, rank: int, size: int, timeout_s: float, look_out: Callable[[], None]) -> Any:
+def connect(store: Store, rank: int, size: int, timeout_s: float, look_out: Callable[[], None]) -> Any:
     """A Gloo backend. Its constructor waits for all ranks and hears no signal, so it runs in a thread."""
     outcome: Future[Any] = Future()
 

@@ -13,6 +13,7 @@ from _p2ptree_torch_entry import BACKEND_NAME
 from p2ptree.runtime import settings
 from p2ptree.torch import fallback
 from p2ptree.torch.collectives import OPS, Collectives, can_reduce, described, is_dense
+from p2ptree.torch.compiler import never_compiled
 from p2ptree.torch.work import Several, Tensors
 
 _HANDED_ON = (
@@ -38,6 +39,7 @@ _c10d: Any = torch._C._distributed_c10d
 _ProcessGroup: Any = dist.ProcessGroup
 
 
+@never_compiled
 class Group(_ProcessGroup):  # type: ignore[misc]
     """Method and argument names are torch's. C++ callers such as DDP reach these methods too.
 
@@ -218,6 +220,7 @@ _OPTION_NAMES = ("reduceOp", "rootRank", "rootTensor", "timeout", "asyncOp")
 
 
 def _handing_on(name: str) -> Callable[..., dist.Work]:
+    @never_compiled
     def method(self: Group, *arguments: Any, **keywords: Any) -> dist.Work:
         return self._hand_on(name, *arguments, **keywords)
 

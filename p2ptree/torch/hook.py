@@ -6,9 +6,11 @@ from typing import Any, Self
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import GradBucket
 
 from p2ptree.errors import InputError
 from p2ptree.torch.collectives import Collectives, can_reduce
+from p2ptree.torch.compiler import never_compiled
 from p2ptree.torch.group import Group
 
 
@@ -53,7 +55,8 @@ class HookState:
         return {"_given": None}
 
 
-def allreduce_hook(state: HookState, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+@never_compiled
+def allreduce_hook(state: HookState, bucket: GradBucket) -> torch.futures.Future[torch.Tensor]:
     """Averages a bucket of gradients over the state's group."""
     gradients = bucket.buffer()
     if can_reduce(gradients):

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch.distributed as dist
+from torch._C._distributed_c10d import Store
 
 from p2ptree.errors import PeerError
 from p2ptree.runtime.cluster import Machines, machine_id
@@ -21,7 +22,7 @@ class Roster(NamedTuple):
     machines: Machines
 
 
-def meet(store: dist.Store, rank: int, size: int, timeout_s: float) -> Roster:
+def meet(store: Store, rank: int, size: int, timeout_s: float) -> Roster:
     """A store can hold the keys of an earlier group, as after a restart, so nothing in it is believed until
     every rank has echoed a digest that covers this rank's new random number.
     """
@@ -44,7 +45,7 @@ def meet(store: dist.Store, rank: int, size: int, timeout_s: float) -> Roster:
         raise PeerError(f"the group's store failed, as it does when its host has died: {error}") from error
 
 
-def _missing(store: dist.Store, hellos: Sequence[str], echoes: Sequence[str], name: str) -> list[int]:
+def _missing(store: Store, hellos: Sequence[str], echoes: Sequence[str], name: str) -> list[int]:
     return [rank for rank, key in enumerate(hellos) if not store.check([key])] or [
         rank for rank, key in enumerate(echoes) if not store.check([key]) or store.get(key) != name.encode()
     ]

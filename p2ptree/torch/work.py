@@ -9,6 +9,8 @@ import torch
 import torch.distributed as dist
 from torch.futures import Future
 
+from p2ptree.torch.compiler import never_compiled
+
 if TYPE_CHECKING:
     from p2ptree.torch.channel import Channel
 
@@ -16,6 +18,7 @@ Tensors = list[torch.Tensor]
 _NO_LIMIT = timedelta(0)
 
 
+@never_compiled
 class Finished(dist.Work):
     """A blocking call's result. On a GPU it is ordered on the stream that was current at the call."""
 
@@ -38,6 +41,7 @@ class Finished(dist.Work):
         return future
 
 
+@never_compiled
 class Pending(dist.Work):
     """An asynchronous call. On a GPU it finishes once launched, and waiting orders a stream after it."""
 
@@ -46,7 +50,7 @@ class Pending(dist.Work):
         self._channel, self._tensors = channel, tensors
         self._future = _future_for(tensors)
         self._finished = threading.Event()
-        self._on_gpu: torch.cuda.Event | None = None
+        self._on_gpu: Any = None  # a CUDA event
         self.error: Exception | None = None
         self.heard = False
         self.limit = _NO_LIMIT
@@ -98,11 +102,15 @@ class Pending(dist.Work):
             return self._future
         # DDP would wait in C++, deaf to Ctrl-C, and turn our error into a RuntimeError. This runs first.
         if torch._C._current_graph_task_id() != -1:
-            torch.autograd.Variable._execution_engine.queue_callback(self.wait)
+            torch.autograd.Variable._execution_engine.queue_callback(self._await_in_backward)
         # C++ takes an exception that was set on a future for its value. Only a callback can fail one.
         return self._future.then(Future.wait)
 
+    def _await_in_backward(self) -> None:
+        self.wait()
 
+
+@never_compiled
 class Several(dist.Work):
     """Ends when its parts have, and `afterwards` has run."""
 

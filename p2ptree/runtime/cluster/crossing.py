@@ -29,7 +29,7 @@ class Crossing:
         self._inboxes = np.empty((SLOTS, PIECE_BYTES + 8 * len(machines.members)), np.uint8)
 
     def cross(self, slot: int, piece: NDArray[Any], op: int, source: int | None) -> Iterator[None]:
-        """Starts, yields, and finishes. The piece becomes the `source` machine's, or all machines' combined."""
+        """Starts, yields, and finishes. The piece becomes the `source` machine's, or else the reduction."""
         own, others, count = self._machines.own, self._machines.others, len(self._machines.members)
         one_trip = count == 2 or piece.nbytes * count <= _ONE_TRIP_BYTES
         parts = [piece] * count if one_trip else np.array_split(piece, count)

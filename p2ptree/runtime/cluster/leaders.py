@@ -107,15 +107,15 @@ class Leaders:
         raise Lost(self._roll_call({self._machines.leaders[machine] for machine, _ in transfers}))
 
     def _roll_call(self, awaited: set[int]) -> Alarm:
-        """A silent machine may itself be waiting, for a rank of its own or a third machine, so all are asked."""
+        """A silent machine may itself be waiting, for its own rank or a third machine, so all are asked."""
         self.tell(Alarm("", sorted(awaited), certain=False))
         self._linger(lambda: not self.asked_who_is_late() or bool(self._listening))
         suspects = {rank for alarm in self._heard.values() for rank in alarm.blamed} | awaited
         silent = {self._machines.leaders[machine] for machine in self._listening}
         late = sorted(silent & suspects or silent or suspects - awaited or awaited)
         return Alarm(
-            f"{ranks_named(late)} did not answer within {self._timeout_s:g} s: stopped, slow, or cut off from "
-            "the network. Raise the timeout if such a delay is normal",
+            f"{ranks_named(late)} did not answer within {self._timeout_s:g} s: stopped, slow, or cut off "
+            "from the network. Raise the timeout if such a delay is normal",
             late,
         )
 

@@ -14,7 +14,7 @@ _RANKS_IN_TEXT = re.compile(r"\branks \d+(?:, \d+)* and \d+|\brank \d+")
 
 
 def machine_id() -> bytes:
-    """The same for processes that one Communicator can join. Containers may share a host name and not this."""
+    """Equal for processes that one Communicator can join. Containers may share a host name, not this."""
     boot = Path("/proc/sys/kernel/random/boot_id").read_text()
     namespaces = [os.readlink(f"/proc/self/ns/{kind}") for kind in ("net", "user")]
     return hashlib.blake2b(repr((boot, namespaces, os.geteuid())).encode(), digest_size=16).digest()
