@@ -59,8 +59,9 @@ extern "C" __global__ void bits(const unsigned long long* x, long long* out, Pai
   asm("bfe.s32 %0, %1, 5, 9;" : "=r"(field) : "r"(low));
   asm("bfi.b32 %0, %1, %2, 4, 8;" : "=r"(inserted) : "r"(high), "r"(low));
   long long results[] = {__popcll(a), __clzll(a), __brev(low), __byte_perm(low, high, 0x7410),
-      __funnelshift_l(low, high, 7), (long long)__umul64hi(a, a), (long long)a / (int(high) | 1), low % (high | 1),
-      field, inserted, table[high % 16], offsets[low % 3], doubled(pair).tag + int(doubled(pair).scale)};
+      __funnelshift_l(low, high, 7), (long long)__umul64hi(a, a), (long long)a / (int(high) | 1),
+      low % (high | 1), field, inserted, table[high % 16], offsets[low % 3],
+      doubled(pair).tag + int(doubled(pair).scale)};
   for (int i = 0; i < 13; i++) out[threadIdx.x * 13 + i] = results[i];
 }
 

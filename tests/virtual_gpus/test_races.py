@@ -3,9 +3,12 @@
 import os
 import sys
 import tempfile
+import time
 
 import numpy as np
 import virtual
+
+import p2ptree
 
 HAND_OVER = r"""
 enum { RELAXED, ORDERED, FENCED, GPU_SCOPE, FENCE_TOO_SOON };
@@ -25,7 +28,8 @@ extern "C" __global__ void receive(int* data, int* flag, int* out, int how) {
   if (how == FENCE_TOO_SOON) __threadfence_system();
   for (int seen = threadIdx.x; !seen;) {
     if (how == ORDERED) asm volatile("ld.acquire.sys.u32 %0, [%1];" : "=r"(seen) : "l"(flag) : "memory");
-    else if (how == GPU_SCOPE) asm volatile("ld.acquire.gpu.u32 %0, [%1];" : "=r"(seen) : "l"(flag) : "memory");
+    else if (how == GPU_SCOPE)
+      asm volatile("ld.acquire.gpu.u32 %0, [%1];" : "=r"(seen) : "l"(flag) : "memory");
     else seen = *(volatile int*)flag;
   }
   if (how == FENCED && !threadIdx.x) __threadfence_system();
@@ -35,7 +39,7 @@ extern "C" __global__ void receive(int* data, int* flag, int* out, int how) {
 """
 RELAXED, ORDERED, FENCED, GPU_SCOPE, FENCE_TOO_SOON = range(5)
 
-# How it is sent, how it is received, the sending device, whether the sender has its barrier; and if that races.
+# (how it is sent, how it is received, the sending device, whether that has its barrier): whether it races.
 CASES = {
     (ORDERED, ORDERED, 1, 1): False,
     (FENCED, FENCED, 1, 1): False,
@@ -89,9 +93,23 @@ def reports_by_case(cases):
     return raced
 
 
+def ordered_work():
+    import cupy as cp
+
+    raced = reports_by_case([case for case, races in CASES.items() if not races])
+    # The legacy stream follows a blocking one, even after that one's thread has ended from idleness.
+    with cp.cuda.Stream():
+        ones = cp.ones(8, "i4")
+    time.sleep(2.5)
+    assert ones.get().all()
+    # The solver's threads, which are not instrumented, must not be reported.
+    p2ptree.plan(p2ptree.load("dgx1-v100"), algorithm="forest")
+    return raced
+
+
 def test_correct_orderings_are_clean():
-    clean = [case for case, races in CASES.items() if not races]
-    assert not any(virtual.call("dgx1-v100", reports_by_case, clean, options="--thread-sanitizer").values())
+    finished = virtual.call("dgx1-v100", ordered_work, options="--thread-sanitizer")
+    assert not any(finished.values())
 
 
 def test_each_missing_ordering_is_reported():

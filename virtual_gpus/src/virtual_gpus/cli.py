@@ -16,7 +16,11 @@ from virtual_gpus.nvml_facts import nvml_facts
 from virtual_gpus.options import check_gpus_exist, parser
 
 _SHARED_PAGE_BYTES = 1 << 16
-_SANITIZER_OPTIONS = "report_thread_leaks=0 report_signal_unsafe=0 detect_deadlocks=0 die_after_fork=0"
+# The sanitizer sees only part of what uninstrumented libraries do, so its reports on them would be false.
+_SANITIZER_OPTIONS = (
+    "ignore_interceptors_accesses=1 report_mutex_bugs=0 report_destroy_locked=0 detect_deadlocks=0 "
+    "report_thread_leaks=0 report_signal_unsafe=0 die_after_fork=0"
+)
 
 
 def main() -> NoReturn:

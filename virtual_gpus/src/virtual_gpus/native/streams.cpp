@@ -22,6 +22,12 @@ auto& active = *new std::vector<StreamPtr>;  // Those with a thread, destroyed o
 auto* legacy = new StreamPtr[kMaxGpus];
 uintptr_t last_handle = 0x1000;  // Handles are never reused, so a stale one is always caught.
 
+// An idle stream's thread ends, and nothing needs to wait for that stream any more. The sanitizer
+// must still see its work come before whatever would have waited, so its history is left here.
+struct {
+  race::Token any, blocking;
+} retired[kMaxGpus];
+
 const StreamPtr& legacy_stream(int gpu) {
   if (!legacy[gpu]) {
     legacy[gpu] = std::make_shared<Stream>(gpu, cudaStreamDefault);
@@ -37,6 +43,7 @@ void run(Stream& stream, Operation& operation) {
   }
   operation.after.clear();
   race::acquire(stream.identity, operation.order);
+  if (stream.is_legacy) race::acquire(stream.identity, retired[stream.gpu].blocking);
   if (operation.work && !gpus[stream.gpu].sticky_error) {
     shared_gpu(stream.gpu).last_busy_ns = now_ns();
     operation.work(stream);
@@ -62,6 +69,9 @@ void serve(StreamPtr stream) {
     run(*stream, *operation);
     lock.lock();
   }
+  race::release(stream->identity, retired[stream->gpu].any);
+  if (!(stream->flags & cudaStreamNonBlocking)) race::release(stream->identity, retired[stream->gpu].blocking);
+  stream->thread_identities.clear();
   stream->has_thread = false;
   std::erase(active, stream);
   lock.unlock();
@@ -86,7 +96,10 @@ cudaError_t outstanding(cudaStream_t handle, StreamPtr& stream, std::vector<Oper
   RETURN_IF_ERROR(enter_stream(handle, stream));
   std::lock_guard lock(stream_mutex);
   RETURN_IF_ERROR(check_capture_allows_wait(*stream));
-  if (stream->is_legacy) operations = implicit_order(*stream);
+  if (stream->is_legacy) {
+    operations = implicit_order(*stream);
+    race::host_acquire(retired[stream->gpu].blocking);
+  }
   if (stream->last) operations.push_back(stream->last);
   return cudaSuccess;
 }
@@ -171,13 +184,10 @@ void drain(int gpu) {
   std::vector<OperationPtr> operations;
   {
     std::lock_guard lock(stream_mutex);
-    auto add = [&](const StreamPtr& stream) {
-      if (stream && stream->last && (gpu == kHost || stream->gpu == gpu)) operations.push_back(stream->last);
-    };
-    // Idle streams are included for the sanitizer, which must see the host learn of their work.
-    std::for_each(active.begin(), active.end(), add);
-    std::for_each(legacy, legacy + gpu_count(), add);
-    for (const auto& [handle, stream] : created) add(stream);
+    for (const auto& stream : active)
+      if (gpu == kHost || stream->gpu == gpu) operations.push_back(stream->last);
+    for (int each = 0; each < gpu_count(); each++)
+      if (gpu == kHost || each == gpu) race::host_acquire(retired[each].any);
   }
   wait_for(operations);
 }
