@@ -167,9 +167,8 @@ def main() -> int:
             print(f"{trial}: {'; '.join(problems)}", file=sys.stderr)
     print(f"{options.kills} kills, {failures} failed; {unjoined} came before the rank had joined")
     if delays:
-        print(
-            f"otherwise survivors raised after {np.median(delays) * 1e3:.0f} ms (median), {max(delays) * 1e3:.0f} ms at most"
-        )
+        median_ms, longest_ms = np.median(delays) * 1e3, max(delays) * 1e3
+        print(f"otherwise survivors raised after {median_ms:.0f} ms (median), {longest_ms:.0f} ms at most")
     return int(failures > 0)
 
 

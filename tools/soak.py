@@ -75,9 +75,7 @@ def soak(name: str, rank: int, options: argparse.Namespace) -> None:
             result = array if isinstance(array, np.ndarray) else array.get()
             assert np.array_equal(result, expected.astype(dtype)), f"call {call} is wrong on rank {rank}"
         growth_kib, descriptors = np.subtract(footprint(), before)
-    print(
-        f"rank {rank}: {options.calls} calls, none wrong; grew by {growth_kib} KiB and {descriptors} descriptors"
-    )
+    print(f"rank {rank}: {options.calls} calls, none wrong; {growth_kib:+} KiB, {descriptors:+} descriptors")
     assert growth_kib <= ALLOWED_GROWTH_KIB and not descriptors
 
 

@@ -21,6 +21,7 @@ _REWEIGHTINGS = 3
 _SOLVER_OPTIONS = {
     "output_flag": False,
     "presolve": "off",
+    "threads": 1,  # by default HiGHS leaves idle threads behind, for half of the machine's cores
     "simplex_strategy": 4,
     "simplex_iteration_limit": 20_000,
 }
@@ -47,6 +48,7 @@ class Packing:
         # The program counts in units of a typical wire, to keep its numbers near 1.
         self._unit = float(np.sort(self.capacity)[len(self.capacity) // 2])
         self._optimal = highspy.HighsModelStatus.kOptimal
+        highspy.Highs.resetGlobalScheduler(True)  # one that the program started would refuse our thread count
         self._solver = highspy.Highs()
         for option, value in _SOLVER_OPTIONS.items():
             self._solver.setOptionValue(option, value)

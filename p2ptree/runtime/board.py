@@ -8,7 +8,7 @@ from p2ptree import _native
 from p2ptree.errors import MismatchError, PeerError
 from p2ptree.runtime.job import Departure
 from p2ptree.runtime.layout import Layout
-from p2ptree.runtime.tables import FIRST_COUNT, Status, last_finished, read_post
+from p2ptree.runtime.tables import FIRST_COUNT, Status, has_arrived, last_finished, read_post
 from p2ptree.runtime.wording import call_named, ranks_named
 
 _STALE_HEARTBEAT_S = 1.0
@@ -60,7 +60,7 @@ class Board:
         if self.statuses[rank].abort_from:
             return PeerError(f"rank {rank} gave up a call that had not finished", [rank])
 
-        if absent := [r for r in behind if not read_post(self.statuses[r], number)]:
+        if absent := [r for r in behind if not has_arrived(self.statuses[r], number)]:
             late = self._not_waiting(absent, timeout_s) or absent
             return PeerError(
                 f"{ranks_named(late)} did not reach the call within {timeout_s:g} s: stopped, stuck or slow. "

@@ -85,3 +85,7 @@ def read_post(status: Status, number: int) -> Post | None:
         return None
     nbytes = (high & 0xFFF) << 32 | low & 0xFFFFFFFF
     return Post(high >> 12 & 15, nbytes, high >> 16 & 15, high >> 20 & 15, high >> 24 & 255)
+
+
+def has_arrived(status: Status, number: int) -> bool:
+    return status.ready_for >= number or read_post(status, number) is not None

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from ranks import job_name, run_ranks
+from support import REPO
 
 import p2ptree
 
@@ -252,3 +253,13 @@ def test_exiting_without_close_is_clean_and_the_log_tells_the_plan_and_the_wait(
     assert [len(log) for log in logs] == [2, 1]
     assert "plan for 2 ranks: up to 65536 bytes: one-shot" in logs[0][0]
     assert "rank 1 spent" in logs[1][0]
+
+
+@pytest.mark.parametrize(
+    ("tool", "told"), [("faults.py --kills 25", "25 kills, 0 failed"), ("soak.py --calls 5000", "none wrong")]
+)
+def test_a_short_run_of_the_fault_and_soak_tools(tool, told):
+    result = subprocess.run(
+        [sys.executable, *tool.split()], cwd=REPO / "tools", capture_output=True, text=True, timeout=300
+    )
+    assert result.returncode == 0 and told in result.stdout, result.stderr

@@ -275,3 +275,20 @@ def test_a_thread_that_flushes_subnormals_gets_the_same_bits():
         return np.unique(arrays[0].view(np.uint32)).tolist()
 
     assert run_ranks(total, 1) == [[2]]
+
+
+def test_planning_leaves_no_thread_behind_even_beside_another_use_of_the_solver():
+    def work(*_):
+        import highspy
+
+        machine = p2ptree.machine("dgx1-v100")
+        best = p2ptree.plan(machine, [0, 1, 3, 4, 5])
+        threads = len(os.listdir("/proc/self/task"))
+        highspy.Highs.resetGlobalScheduler(True)
+        users = highspy.Highs()
+        users.setOptionValue("threads", 3)
+        users.addVar(0, 1)
+        users.run()
+        return threads, p2ptree.plan(machine, [0, 1, 3, 4, 5]) == best
+
+    assert run_ranks(work, 1) == [(1, True)]

@@ -1,4 +1,4 @@
-"""Times p2ptree beside Gloo, Open MPI and NumPy on this machine's CPU, and prints docs/performance.md's tables.
+"""Times p2ptree beside Gloo, Open MPI and NumPy on the CPU, and prints docs/performance.md's tables.
 
     .venv/bin/python tools/benchmarks/cpu.py [--rounds 5] [--plot docs/images/cpu.svg]
 
@@ -177,9 +177,8 @@ def report(times: dict[tuple[int, str, int], float], ranks: list[int]) -> None:
     ]
     print_table(["processes", "what", *sizes], cells, 2)
 
-    print(
-        f"- 3 arrays of 64 MiB: {times[1, NUMPY, 64 * MIB] / times[1, REDUCER, 64 * MIB]:.2f} times NumPy's speed."
-    )
+    speed_up = times[1, NUMPY, 64 * MIB] / times[1, REDUCER, 64 * MIB]
+    print(f"- 3 arrays of 64 MiB: {speed_up:.2f} times NumPy's speed.")
     by_type = (
         f"{name} {times[1, name, 16 * MIB] * 1e3:.2f} ms" for name in ("float32", "float16", "bfloat16")
     )
@@ -189,8 +188,8 @@ def report(times: dict[tuple[int, str, int], float], ranks: list[int]) -> None:
         print(f"- From 128 MiB to 1,280 MiB the time of 2 ranks grows {growth:.1f}-fold.")
         alone, gloo, ours = (times[2, f"step-{name}", 0] * 1e3 for name in ("None", "gloo", "p2ptree"))
         print(
-            f"- A training step takes {alone:.1f} ms without DDP, {gloo:.1f} ms on Gloo and {ours:.1f} ms on p2ptree, "
-            f"which adds {(ours - alone) / (gloo - alone):.2f} of what Gloo adds."
+            f"- A training step takes {alone:.1f} ms without DDP, {gloo:.1f} ms on Gloo and "
+            f"{ours:.1f} ms on p2ptree, which adds {(ours - alone) / (gloo - alone):.2f} of what Gloo adds."
         )
 
 

@@ -13,7 +13,7 @@ from p2ptree.runtime.cuda.fabric import EdgeFault, Fabric, pause_until
 from p2ptree.runtime.cuda.queue import Queue, launch_order
 from p2ptree.runtime.lanes import limits_of
 from p2ptree.runtime.messages import Call
-from p2ptree.runtime.tables import MISMATCH, last_finished, read_post
+from p2ptree.runtime.tables import MISMATCH, has_arrived, last_finished
 from p2ptree.runtime.views import View
 
 _ABORT_GRACE_S = 5.0  # a kernel notices an abort in microseconds, once the work ahead of it is done
@@ -95,7 +95,7 @@ class CudaEngine:
         others = [other for other in self.board.statuses if other is not status]
 
         def all_here() -> bool:
-            return all(other.ready_for >= number or read_post(other, number) for other in others)
+            return all(has_arrived(other, number) for other in others)
 
         if (
             not pause_until(lambda: all_here() or 0 < status.abort_from <= number, group.timeout_s)

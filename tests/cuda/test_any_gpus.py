@@ -1,0 +1,246 @@
+"""The CUDA engine on whatever GPUs this process sees. Where there are too few, devices share a GPU."""
+
+import itertools
+import threading
+import time
+
+import cupy
+import numpy as np
+import pytest
+from on_gpus import assert_all_equal, communicate, download, spawn_ranks, upload
+from reference import (
+    FLOATS,
+    INTEGERS,
+    OPS,
+    assert_same_bits,
+    exact_inputs,
+    exact_result,
+    planned_result,
+    rough_inputs,
+)
+
+import p2ptree
+from p2ptree.runtime.tables import SLOTS
+from p2ptree.topology import synthetic
+
+GPUS = cupy.cuda.runtime.getDeviceCount()
+
+
+def spread(devices):
+    return [device % GPUS for device in range(devices)]
+
+
+def counts_for(reducer):
+    """Empty, tiny, ragged, each side of every change of plan, and several times all of the rings."""
+    engine = reducer._engines._latest
+    tuning, limits = engine.fabric.layout.tuning, [rung.max_nbytes for rung in engine.ladder[:-1]]
+    ring_bytes = SLOTS * tuning.slot_bytes * tuning.workers * len(engine.ladder[-1].plan.trees)
+    edges = [limit // 4 + extra for limit in limits if limit < 2**20 for extra in (0, 1)]
+    return [0, 1, 1027, *edges, 3 * ring_bytes // 4 + 5]
+
+
+@pytest.mark.parametrize("devices", range(1, 9))
+def test_sums_are_exact_for_every_count_of_devices(devices):
+    for algorithm in ("auto", "pairing"):
+        with p2ptree.Reducer(algorithm=algorithm, timeout=60) as reducer:
+            reducer.all_reduce(upload(exact_inputs(devices, 1), spread(devices)))
+            for count in counts_for(reducer):
+                inputs = exact_inputs(devices, count)
+                arrays = upload(inputs, spread(devices))
+                reducer.all_reduce(arrays)
+                assert_all_equal(arrays, exact_result(inputs), (algorithm, count))
+
+
+@pytest.fixture(scope="module", params=["one-shot", "pairing", "forest"])
+def five(request):
+    """A reducer of five devices with one plan for all sizes. It needs no peer access."""
+    algorithm = "auto" if request.param == "one-shot" else request.param
+    plan = p2ptree.plan(synthetic(5, "none"), algorithm=algorithm, nbytes=8)
+    assert plan.algorithm == request.param
+    with p2ptree.Reducer(plan=plan, timeout=60) as reducer:
+        yield reducer
+
+
+def test_every_op_on_every_type(five):
+    for dtype, op in itertools.product(FLOATS + INTEGERS, OPS):
+        inputs = exact_inputs(5, 1203, dtype)
+        arrays = upload(inputs, spread(5))
+        five.all_reduce(arrays, op)
+        assert_all_equal(arrays, exact_result(inputs, op), (dtype, op))
+
+
+def test_random_floats_have_the_cpus_bits_subnormals_included(five):
+    for dtype, op in itertools.product(FLOATS, OPS):
+        inputs = rough_inputs(5, 2053, dtype)
+        arrays, on_cpu = upload(inputs, spread(5)), [array.copy() for array in inputs]
+        five.all_reduce(arrays, op)
+        five.all_reduce(on_cpu, op)
+        for array in download(arrays):
+            assert_same_bits(array, on_cpu[0], (dtype, op))
+        np.testing.assert_array_equal(on_cpu[0], planned_result(five.plan_for(inputs[0].nbytes), inputs, op))
+
+
+def test_nan_wins_and_a_float16_average_does_not_overflow(five):
+    for dtype, op in itertools.product(FLOATS, ("min", "max")):
+        arrays = upload(np.where(np.eye(5, 6), np.nan, 1).astype(dtype), spread(5))
+        five.all_reduce(arrays, op)
+        assert np.isnan(np.array(download(arrays), np.float64)).tolist() == [[True] * 5 + [False]] * 5
+    arrays = upload(np.full((5, 999), 60000, np.float16), spread(5))
+    five.all_reduce(arrays, "avg")
+    assert_all_equal(arrays, 60000)
+
+
+def test_reduce_broadcast_and_out(five):
+    inputs = exact_inputs(5, 9001)
+    total = exact_result(inputs)
+    for root in range(5):
+        arrays, out = upload(inputs, spread(5)), upload(np.zeros_like(inputs), spread(5))
+        five.broadcast(arrays, root, out=out)
+        assert_all_equal(out, inputs[root])
+        five.all_reduce(arrays, out=out)
+        assert_all_equal(out, total)
+        five.reduce(arrays, root=root)
+        np.testing.assert_array_equal(download(arrays), [*inputs[:root], total, *inputs[root + 1 :]])
+        five.broadcast(arrays, root)
+        assert_all_equal(arrays, total)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "float32"])
+def test_unaligned_arrays_leave_their_neighbours_alone(five, dtype):
+    for count in (3, 4096, 5001):
+        inputs = exact_inputs(5, count + 8, dtype)
+        wholes = upload(inputs, spread(5))
+        five.all_reduce([whole[i : i + count] for i, whole in enumerate(wholes)])
+        total = exact_result([array[i : i + count] for i, array in enumerate(inputs)])
+        for i, array in enumerate(inputs):
+            array[i : i + count] = total
+        np.testing.assert_array_equal(download(wholes), inputs)
+
+
+class OnlyDLPack:
+    def __init__(self, array):
+        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+
+def test_strided_and_dlpack_arrays():
+    inputs = [array.reshape(20, 20) for array in exact_inputs(3, 400)]
+    a, b, c = upload(inputs, spread(3))
+    p2ptree.all_reduce([a.T, b[::-1], OnlyDLPack(c)])
+    total = inputs[0].T + inputs[1][::-1] + inputs[2]
+    np.testing.assert_array_equal(download([a, b, c]), [total.T, total[::-1], total])
+
+
+def test_average_of_mixed_lists_with_gaps():
+    def gradients(gpu, value):
+        arrays = [
+            np.full(shape, value, dtype)
+            for shape, dtype in [((3, 2), "f4"), ((), "i8"), (1001, "f2"), (0, "f4")]
+        ]
+        many = [np.full(n % 7, value, np.float32) for n in range(200)]
+        return [*upload(arrays + many, itertools.repeat(gpu)), None, np.full(2, value)]
+
+    lists = [gradients(gpu, 3 * (i + 1)) for i, gpu in enumerate(spread(3))]
+    lists[0][0] = lists[1][2] = None
+    lists[2][0] = upload([np.full((2, 3), 9, np.float32)], spread(3)[2:])[0].T
+    with p2ptree.Reducer() as reducer:
+        reducer.average(lists)
+    for gpu, arrays in zip(spread(3), lists, strict=True):
+        assert [np.unique(array).tolist() for array in download(arrays[:4])] == [[5], [6], [4], []]
+        assert (np.concatenate(download(arrays[4:-2])) == 6).all()
+        assert arrays[0].device.id == gpu and arrays[-2] is None and arrays[-1].tolist() == [6, 6]
+
+
+def new_streams(gpus):
+    streams = []
+    for gpu in gpus:
+        with cupy.cuda.Device(gpu):
+            streams.append(cupy.cuda.Stream(non_blocking=True))
+    return streams
+
+
+def hold(stream, gpu, released):
+    with cupy.cuda.Device(gpu):
+        stream.launch_host_func(lambda event: event.wait(60), released)
+
+
+def test_a_call_waits_for_its_streams_and_for_the_call_before_it():
+    inputs, gpus = exact_inputs(3, 30_001), spread(3)
+    arrays, late = upload(np.zeros_like(inputs), gpus), upload(inputs, gpus)
+    first, second, released = new_streams(gpus), new_streams(gpus), threading.Event()
+    with p2ptree.Reducer(timeout=60) as reducer:
+        reducer.all_reduce(arrays)
+        reducer.synchronize()
+        hold(first[-1], gpus[-1], released)
+        for array, source, stream in zip(arrays, late, first, strict=True):
+            with array.device:
+                array.data.copy_from_device_async(source.data, source.nbytes, stream)
+        reducer.all_reduce(arrays, streams=first)
+        reducer.all_reduce(arrays, streams=second)
+        time.sleep(0.1)
+        assert not any(stream.done for stream in second)
+        released.set()
+    assert_all_equal(arrays, 3 * exact_result(inputs))
+
+
+@pytest.mark.parametrize("count", [100, 150_001])
+def test_a_captured_call_replays_on_fresh_inputs(count):
+    gpus = spread(3)
+    arrays = upload(exact_inputs(3, count), gpus)
+    by_gpu = dict(zip(sorted(set(gpus)), new_streams(sorted(set(gpus))), strict=True))
+    with p2ptree.Reducer(timeout=60) as reducer:
+        reducer.all_reduce(arrays)
+        reducer.synchronize()
+        for gpu, stream in by_gpu.items():
+            with cupy.cuda.Device(gpu):
+                stream.begin_capture()
+        reducer.all_reduce(arrays, streams=[by_gpu[gpu] for gpu in gpus])
+        graphs = {}
+        for gpu, stream in by_gpu.items():
+            with cupy.cuda.Device(gpu):
+                graphs[gpu] = stream.end_capture()
+                graphs[gpu].upload(stream)
+        for replay in range(3):
+            inputs = exact_inputs(3, count, seed=replay + 1)
+            for array, values in zip(arrays, inputs, strict=True):
+                with array.device:
+                    array.set(values)
+                    array.device.synchronize()
+            for gpu, graph in graphs.items():
+                with cupy.cuda.Device(gpu):
+                    graph.launch(by_gpu[gpu])
+            reducer.synchronize()
+            assert_all_equal(arrays, exact_result(inputs))
+        reducer.all_reduce(arrays)
+        assert_all_equal(arrays, 3 * exact_result(inputs))
+
+
+def test_two_reducers_in_two_threads_do_not_deadlock():
+    totals = []
+
+    def work(gpus):
+        arrays = upload(np.ones((3, 2000), np.int32), gpus)
+        with p2ptree.Reducer(timeout=60) as reducer:
+            for _ in range(15):
+                reducer.all_reduce(arrays)
+        totals.append(np.unique(download(arrays)).tolist())
+
+    other = threading.Thread(target=work, args=[spread(3)[::-1]])
+    other.start()
+    work(spread(3))
+    other.join()
+    assert totals == [[3**15]] * 2
+
+
+def test_misplaced_arrays_are_refused_unwritten():
+    arrays = upload(np.ones((2, 4), np.float32), [0, 0])
+    with pytest.raises(p2ptree.InputError, match=r"arrays\[1\] is in host memory, arrays\[0\] is on GPU 0"):
+        p2ptree.all_reduce([arrays[0], np.ones(4, np.float32)])
+    with pytest.raises(p2ptree.InputError, match=r"arrays\[1\] is on GPU 0, but devices\[1\] is 1"):
+        p2ptree.Reducer(devices=[0, 1]).all_reduce(arrays)
+    with pytest.raises(p2ptree.InputError, match="share memory"):
+        p2ptree.all_reduce([arrays[0][:3], arrays[0][1:]])
+    assert_all_equal(arrays, 1)
+
+
+def test_three_processes():
+    spawn_ranks(communicate, 3)

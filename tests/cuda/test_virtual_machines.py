@@ -1,0 +1,189 @@
+"""The CUDA engine on virtual GPUs of many wirings, and what its kernel can be counted to do."""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import virtual
+from reference import exact_inputs, exact_result
+
+import p2ptree
+from p2ptree.planning.wires import Wires
+from p2ptree.topology import synthetic
+
+ANY_GPUS = Path(__file__).with_name("test_any_gpus.py")
+
+
+@pytest.mark.parametrize(
+    ("machine", "options", "selection"),
+    [
+        ("dgx1-v100", "--multiprocessors 4", ""),
+        (synthetic(1), "--multiprocessors 16", ""),
+        (synthetic(8, "all"), "", "every_count or replays or waits"),
+        (synthetic(8, "pairs"), "", "every_count or replays"),
+        (synthetic(8, "none"), "", "every_count or replays or processes"),
+    ],
+    ids=["DGX-1V", "one GPU", "full P2P", "partial P2P", "no P2P"],
+)
+def test_the_suite_for_any_gpus(machine, options, selection):
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-p",
+        "no:cacheprovider",
+        "-W",
+        "error",
+        ANY_GPUS,
+        "-k",
+        selection,
+    ]
+    summary = virtual.run(machine, command, options=options, timeout=550).stdout.splitlines()[-1]
+    assert " passed" in summary and "skipped" not in summary
+
+
+def exact_calls(gpus, counts, **options):
+    """Returns the counters of the last call, the plan that it used, and the engine's layout."""
+    from on_gpus import assert_all_equal, upload
+
+    import virtual_gpus
+
+    with p2ptree.Reducer(timeout=120, **options) as reducer:
+        for count in counts:
+            inputs = exact_inputs(len(gpus), count)
+            arrays = upload(inputs, gpus)
+            before = virtual_gpus.counters()
+            reducer.all_reduce(arrays)
+            launched = virtual_gpus.counters() - before
+            reducer.synchronize()
+            counted = virtual_gpus.counters() - before
+            assert_all_equal(arrays, exact_result(inputs))
+        return launched, counted, reducer.plan_for(4 * count), reducer._engines._latest.fabric.layout.tuning
+
+
+def test_several_blocks_of_a_real_cards_size():
+    options = "--multiprocessors 8 --threads-per-multiprocessor 2048"
+    *_, tuning = virtual.call(
+        "rtx3090x3-one-bridge", exact_calls, [0, 1, 2], [5, 4099, 3_000_001], options=options
+    )
+    assert (tuning.workers, tuning.least_chunk_bytes) == (4, 480 * 64)
+
+
+def test_sixteen_pcie_gpus_stay_within_the_peer_limit():
+    *_, plan, _ = virtual.call(
+        "pcie-x16", exact_calls, range(16), [7, 300_001], env={"PYTHONWARNINGS": "error"}
+    )
+    assert np.bincount(np.ravel(plan.peers)).max() == 8
+
+
+def forest_traffic(subsets, count):
+    return [exact_calls(gpus, [1, count], algorithm="forest")[1:3] for gpus in subsets]
+
+
+def test_the_bytes_on_each_wire_are_the_plans():
+    subsets, count = [[0, 1, 4], [0, 1, 3, 4, 5], [0, 1, 3, 4, 5, 6], list(range(7))], 1 << 20
+    wires = Wires(p2ptree.machine("dgx1-v100"))
+    for counted, plan in virtual.call("dgx1-v100", forest_traffic, subsets, count):
+        planned = {wire: load * 4 * count for wire, load in wires.loads(plan).items()}
+        stored = {
+            (f"gpu{a}", f"gpu{b}"): n for (a, b), n in counted.stored_bytes.items() if b not in (a, "host")
+        }
+        assert stored == pytest.approx(planned, rel=0.02)
+        assert sum(n for (_, owner), n in counted.stored_bytes.items() if owner == "host") < 0.001 * count
+
+
+def costs_of_repeated_calls():
+    return [exact_calls(range(4), [count, count]) for count in (256, 1 << 20)]
+
+
+def test_a_repeated_call_is_one_launch_a_gpu_and_nothing_else():
+    small, large = virtual.call("dgx-a100", costs_of_repeated_calls)
+    for launched, counted, _, _ in (small, large):
+        assert (launched.launches, launched.allocations, launched.frees) == (4, 0, 0)
+        assert (launched.module_loads, launched.host_synchronisations) == (0, 0)
+        assert not [(gpu, owner) for gpu, owner in counted.loaded_bytes if owner not in (gpu, "host")]
+    assert small[2].one_shot and small[1].system_fences == 0
+    assert not large[2].one_shot and large[1].system_fences > 0
+    # A GPU stores to its own memory only the result, and to its peers 2(n-1)/n of the message.
+    assert large[1].stored_bytes[0, 0] == pytest.approx(4 << 20, rel=0.05)
+    assert sum(large[1].stored_bytes[0, peer] for peer in (1, 2, 3)) == pytest.approx(6 << 20, rel=0.01)
+
+
+def scratch_bytes(machines):
+    from p2ptree.planning import ladder
+    from p2ptree.runtime.cuda.opening import Card, tuning_for
+    from p2ptree.runtime.lanes import compile_rung, peer_pairs
+    from p2ptree.runtime.layout import HOST, Layout
+
+    sizes = []
+    for name in machines:
+        rungs = ladder(p2ptree.machine(name))
+        size = len(rungs[0].plan.devices)
+        tuning = tuning_for([Card(str(rank), b"", 132, 512) for rank in range(size)], rungs, 512)
+        regions = Layout(
+            size, [compile_rung(rung, tuning.workers) for rung in rungs], tuning, peer_pairs(rungs)
+        ).region_bytes
+        sizes.append(max(regions[rank] for rank in range(size)) + regions[HOST] / size)
+    return sizes
+
+
+def test_scratch_is_at_most_256_mib_a_gpu_on_real_cards():
+    sizes = scratch_bytes(["rtx4090x3", "dgx1-v100", "dgx-h100", "dgx2", "pcie-x16"])
+    assert 0 < min(sizes) <= max(sizes) <= 256 << 20
+
+
+def racing_calls(removed="", replacement=""):
+    from on_gpus import upload
+
+    from p2ptree.runtime.cuda import kernel
+
+    source = kernel.source()
+    assert removed in source
+    kernel.source = lambda: source.replace(removed, replacement) if removed else source
+    for algorithm in ("auto", "pairing"):
+        with p2ptree.Reducer(algorithm=algorithm, timeout=200, verify=False) as reducer:
+            for count in (101, 101, 101, 40_001, 30_001):
+                arrays = upload(exact_inputs(3, count), range(3))
+                reducer.all_reduce(arrays)
+                reducer.broadcast(arrays, root=2)
+                reducer.reduce(arrays, root=1)
+                reducer.synchronize()
+
+
+SANITIZED = {"options": "--thread-sanitizer --multiprocessors 4", "timeout": 550}
+
+
+def test_thread_sanitizer_finds_no_race_in_the_kernel():
+    virtual.call("rtx3090x3-one-bridge", racing_calls, **SANITIZED)
+
+
+def test_thread_sanitizer_notices_a_missing_acquire():
+    with pytest.raises(AssertionError, match="ThreadSanitizer: data race"):
+        virtual.call("rtx3090x3-one-bridge", racing_calls, "ld.acquire.sys", "ld.relaxed.sys", **SANITIZED)
+
+
+def stamp_after_a_full_round_of_restamping():
+    import cupy
+    from on_gpus import upload
+
+    plan = p2ptree.plan(synthetic(2), nbytes=8)
+    with p2ptree.Reducer(plan=plan, verify=False) as reducer:
+        arrays = upload(np.ones((2, 1), np.float32), [0, 1])
+        for _ in range(40):
+            reducer.all_reduce(arrays)
+        reducer.synchronize()
+        fabric = reducer._engines._latest.fabric
+        ((place, nbytes),) = fabric.layout.stamped_buffers(0)
+        cupy.cuda.Device(0).use()
+        stamps = fabric.scratch[0].read(place.offset + nbytes)[place.offset :].view(np.uint32)[1::2]
+        return stamps.reshape(4, -1, 2)[:, :, 0]
+
+
+def test_stamps_that_no_message_touches_are_renewed():
+    stamps = virtual.call(synthetic(2), stamp_after_a_full_round_of_restamping)
+    # Calls are numbered from 2^32 - 2, so call 2^32 + 2k restamps pack k of the even buffer.
+    assert stamps[0, 1:18].tolist() == stamps[1, 1:18].tolist() == list(range(2, 36, 2))
+    assert stamps[2, 1:18].tolist() == list(range(3, 37, 2))
+    assert (stamps[:, 100:-1] == 0x80808080).all()
