@@ -3,7 +3,6 @@
 import math
 import numbers
 from collections.abc import Sequence
-from itertools import combinations, pairwise
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from p2ptree.runtime.tables import ALL_REDUCE, MAX_DEVICES, OPS, REDUCE, TYPE_NA
 from p2ptree.runtime.views import View
 
 _OP_CODES = {name: code for code, name in enumerate(OPS)}
+_LISTS = (list, tuple)
 _MAX_NBYTES = 2**44 - 1  # what a post can describe
 
 
@@ -24,14 +24,14 @@ def op_code(op: object) -> int:
 
 
 def number_below(value: object, limit: int, name: str) -> int:
-    number = whole_number(value, name)
+    number = value if type(value) is int else whole_number(value, name)
     if not 0 <= number < limit:
         raise InputError(f"{name} is {number}; choose from 0 to {limit - 1}")
     return number
 
 
 def device_count(value: object, name: str) -> int:
-    count = whole_number(value, name)
+    count = value if type(value) is int else whole_number(value, name)
     if not 1 <= count <= MAX_DEVICES:
         raise InputError(f"{name} is {count}; p2ptree joins 1 to {MAX_DEVICES} devices on one machine")
     return count
@@ -49,7 +49,7 @@ def seconds(timeout: object) -> float:
 
 def one_each(values: object, count: int | None, name: str) -> Sequence[Any]:
     """A list with an entry for each device."""
-    if not isinstance(values, list | tuple):
+    if not isinstance(values, _LISTS):
         raise InputError(f"{name} is a {type(values).__name__}; pass a list with one entry for each device")
     if count is not None and len(values) != count:
         raise InputError(f"{name} has {len(values)} entries for {count} devices; pass one for each")
@@ -102,17 +102,17 @@ def _may_overlap_itself(view: View) -> bool:
 def first_overlap(written: Sequence[View], only_read: Sequence[View] = ()) -> tuple[View, View] | None:
     """Two arrays that share memory, of which at least one is written."""
     views = [*written, *only_read]
-    spans = sorted((*_span(view), index) for index, view in enumerate(views) if view.nbytes)
-    if all(earlier[1] <= later[0] for earlier, later in pairwise(spans)):
-        return None
-    for (_, end, i), (begin, _, j) in combinations(spans, 2):
-        a, b = views[min(i, j)], views[max(i, j)]
-        if begin < end and min(i, j) < len(written) and np.shares_memory(a.window(), b.window()):
-            return a, b
+    spans = sorted(map(_span, views, range(len(views))))
+    for position, (_, end, i) in enumerate(spans, 1):
+        while position < len(spans) and spans[position][0] < end:
+            first, second = sorted((i, spans[position][2]))
+            if first < len(written) and np.shares_memory(views[first].window(), views[second].window()):
+                return views[first], views[second]
+            position += 1
     return None
 
 
-def _span(view: View) -> tuple[int, int]:
+def _span(view: View, index: int) -> tuple[int, int, int]:
     if view.contiguous:
-        return view.address, view.address + view.nbytes
-    return np.lib.array_utils.byte_bounds(view.window())
+        return view.address, view.address + view.nbytes, index
+    return *np.lib.array_utils.byte_bounds(view.window()), index

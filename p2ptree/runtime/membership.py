@@ -3,8 +3,7 @@
 import os
 import threading
 import weakref
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
@@ -104,8 +103,10 @@ class Membership:
 
     def try_all_reduce(self, array: object, op: object) -> bool:
         """The quick way for a plain NumPy array, with the checks made in native code."""
+        if self.gpu:
+            return False
         with self._lock:
-            if self._refusal or self.gpu:
+            if self._refusal:
                 return False
             host = self.host
             try:
@@ -117,18 +118,17 @@ class Membership:
                 raise
             return outcome is not None
 
-    @contextmanager
-    def checking(self) -> Iterator[None]:
+    def checking(self) -> "_Checking":
+        """Wraps the checks of a call's arguments."""
+        return _Checking(self)
+
+    def refuse(self, error: InputError) -> None:
         """A bad argument still makes a call, an invalid one, so that the other ranks hear of it."""
-        try:
-            yield
-        except InputError as error:
-            engine = self.gpu or self.host
-            engine.board.leave_note(self._job.rank, str(error))
-            with suppress(MismatchError):
-                self._post(INVALID, USER, wait=True)
-            self._harmless = None if self.gpu else error
-            raise
+        engine = self.gpu or self.host
+        engine.board.leave_note(self._job.rank, str(error))
+        with suppress(MismatchError):
+            self._post(INVALID, USER, wait=True)
+        self._harmless = None if self.gpu else error
 
     def _post(self, collective: int, purpose: int, wait: bool) -> None:
         call = (collective, 0, 0, 0, purpose)
@@ -149,7 +149,7 @@ class Membership:
 
     def stream_for(self, view: View, given: Any) -> int | None:
         if view.gpu is not None and self.gpu:
-            return self.gpu.streams_for([view], [given])[0]
+            return self.gpu.stream_of(view, given)
         if given is not None:
             raise InputError("a stream was given for an array in host memory; leave it out")
         return None
@@ -202,6 +202,22 @@ class Membership:
     def _after_fork(self) -> None:
         self._lock = threading.RLock()
         self._refusal = InputError("this Communicator belongs to the parent process; open one in the child")
+
+
+class _Checking:
+    """A class, because a generator would add microseconds to every call."""
+
+    __slots__ = ("_member",)
+
+    def __init__(self, member: Membership) -> None:
+        self._member = member
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        if isinstance(error, InputError):
+            self._member.refuse(error)
 
 
 def _after_fork() -> None:

@@ -17,31 +17,25 @@ def send(
 
     There is an input, an output and, on GPUs, a stream for each device of this process.
     """
-    strided = {
-        view: index
-        for views in (inputs, outputs)
-        for index, view in enumerate(views)
-        if view and not view.contiguous
-    }
-    if not strided:
-        run(
-            call,
-            [view.address for view in inputs],
-            [view.address if view else 0 for view in outputs],
-            streams,
-        )
-        return
+    sources, targets = [], []
+    for source, target in zip(inputs, outputs, strict=True):
+        if not source.contiguous or (target and not target.contiguous):
+            _send_copies(run, call, inputs, outputs, streams)
+            return
+        sources.append(source.address)
+        targets.append(target.address if target else 0)
+    run(call, sources, targets, streams)
+
+
+def _send_copies(
+    run: Run, call: Call, inputs: Sequence[View], outputs: Sequence[View | None], streams: Sequence[int]
+) -> None:
+    copies: dict[View, View] = {}
     with ExitStack() as stack:
-        copies = {
-            view: stack.enter_context(
-                packed([view], streams[index] if streams else None, view is outputs[index])
-            )
-            for view, index in strided.items()
-        }
-        send(
-            run,
-            call,
-            [copies.get(view, view) for view in inputs],
-            [view and copies.get(view, view) for view in outputs],
-            streams,
-        )
+        for index, (source, target) in enumerate(zip(inputs, outputs, strict=True)):
+            for view in (source, target):
+                if view and not view.contiguous and view not in copies:
+                    copy = packed([view], streams[index] if streams else None, write_back=view is target)
+                    copies[view] = stack.enter_context(copy)
+        sources = [copies.get(view, view) for view in inputs]
+        send(run, call, sources, [view and copies.get(view, view) for view in outputs], streams)

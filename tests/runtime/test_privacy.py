@@ -1,5 +1,6 @@
 """Another user can neither join a job nor keep it from starting, and a malformed message is harmless."""
 
+import multiprocessing
 import os
 import socket
 import time
@@ -61,9 +62,11 @@ def test_another_user_cannot_join():
 
 @needs_root
 def test_another_users_listener_is_told_nothing_and_stops_nothing():
+    squatting = multiprocessing.get_context("fork").Barrier(3)
+
     def work(name, index, size):
         if index < 2:
-            listening_address(name)
+            squatting.wait(30)
             return sum_of_ranks(name, index)
         address = f"\0{rendezvous.address_prefix(name, OWNER)}0"
         os.setuid(NOBODY)
@@ -71,6 +74,7 @@ def test_another_users_listener_is_told_nothing_and_stops_nothing():
             listener.bind(address)
             listener.listen()
             listener.settimeout(30)
+            squatting.wait(30)
             return listener.accept()[0].recv(4096)
 
     assert run_ranks(work, 3) == [[3, 3, 3], [3, 3, 3], b""]

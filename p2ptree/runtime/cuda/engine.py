@@ -40,8 +40,10 @@ class CudaEngine:
     def failed(self) -> bool:
         return self._error is not None or any(status.outcome for status in self._statuses.values())
 
+    stream_of = staticmethod(stream_of)
+
     def streams_for(self, views: Sequence[View], given: Sequence[Any]) -> list[int]:
-        return [stream_of(view, stream) for view, stream in zip(views, given, strict=True)]
+        return list(map(stream_of, views, given))
 
     def check(self) -> None:
         """Raises what has gone wrong so far. It reads host memory only."""

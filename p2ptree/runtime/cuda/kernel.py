@@ -133,7 +133,9 @@ class Launcher:
         stream: int,
     ) -> None:
         collective, nbytes, type_, op, root = call
-        arrays = [word for member, at in self._members for word in (member, inputs[at], outputs[at])]
+        arrays: tuple[int, ...] = ()
+        for member, at in self._members:
+            arrays += member, inputs[at], outputs[at]
         self._pack(self._arguments.buffer, 0, nbytes, collective, type_, op, root, program, workers, *arrays)
         grid = workers * len(self._members)
         driver.launchKernel(
