@@ -52,8 +52,8 @@ class Diagnosis:
 
     def _table(self, width: int) -> list[str]:
         """A column that says nothing is left out. Why a GPU is hidden goes beneath its row."""
-        columns = {
-            "GPU": [row.index if self.numbering == "file" else None for row in self.identities],
+        columns: dict[str, list[int | str | None]] = {
+            "GPU": [row.gpu if self.numbering == "file" else None for row in self.identities],
             "CUDA": [row.cuda_ordinal for row in self.identities],
             "nvidia-smi": [row.smi_index for row in self.identities],
             "Bus id": [row.bus_id for row in self.identities],

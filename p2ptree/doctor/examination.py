@@ -43,8 +43,8 @@ def examine(
     examiner.run(partial(readings, p2p_level, root))
     facts.topology = facts.machine.subset(devices) if devices and facts.machine.gpus else facts.machine
     if facts.stops:
-        facts.why_untested = "the driver failed before the tests"
-    elif passive:
+        return facts
+    if passive:
         facts.why_untested = "--passive runs nothing on the GPUs"
     elif not (facts.cuda and facts.cuda.gpus):
         facts.why_untested = facts.cuda.problem if facts.cuda else "CUDA did not start"
@@ -130,7 +130,8 @@ class _Examiner:
                 self.announce(f"  GPUs {message.pair[0]} and {message.pair[1]} ({count}): {outcome}")
             case Stop():
                 facts.stops.append(message)
-                if message.how == "hung" or not facts.why_untested:
-                    facts.why_untested = f"a test stopped while {message}"
+                ends_nothing_else = message.step.kind == "ipc" and message.how == "failed"
+                if message.how == "hung" or not (facts.why_untested or ends_nothing_else):
+                    facts.why_untested = f"the doctor stopped while {message}"
                 if message.step.kind not in ("driver", "cuda"):
                     self.announce(f"  Stopped while {message}")

@@ -41,6 +41,7 @@ class LinkReading(NamedTuple):
     loaded: bool
     now: Link
     uplinks: tuple[Uplink, ...] = ()
+    awake: bool = False  # the GPU is in no power-saving state, so the link has shed no lanes
     new_replays: int = 0  # packets sent again during the load
 
 
@@ -61,6 +62,7 @@ class Card(NamedTuple):
     bus_id: str | None = None
     memory_bytes: int | None = None
     bar1_bytes: int | None = None
+    pcie_replays: int | None = None
     mig: bool | None = None
     virtualization_mode: int | None = None
     fabric_state: int | None = None
@@ -184,4 +186,8 @@ class Facts:
     @property
     def in_virtual_machine(self) -> bool:
         modes = {card.virtualization_mode for card in self.cards} - {None}
-        return bool(modes & {_PASSED_THROUGH, _VGPU}) if modes else self.host.hypervisor
+        return (
+            bool(modes & {_PASSED_THROUGH, _VGPU})
+            if modes
+            else self.host.hypervisor and bool(self.host.slots)
+        )

@@ -10,7 +10,7 @@ OFF_THE_BUS = "it has fallen off the bus"
 
 
 class Identity(NamedTuple):
-    index: int | None = None  # the number that findings use; None if it is hidden
+    gpu: int | None = None  # the number that findings use; None if it is hidden
     cuda_ordinal: int | None = None
     smi_index: int | None = None
     bus_id: str | None = None

@@ -3,6 +3,7 @@
 import ctypes
 from collections.abc import Iterator
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 
 from p2ptree.doctor.facts import Card, Driver, Link, LinkReading, Step
@@ -14,6 +15,7 @@ from p2ptree.topology.pci import width_of
 from p2ptree.topology.visibility import cuda_view
 from p2ptree.topology.wording import printable
 
+LOADING_CUPY = Step("loading", "loading CuPy")  # a step apart, since a slow disk is no fault of the GPUs
 _SLOWEST_WORKING_STATE = 2  # CUDA runs in P0, or in P2 on a GeForce; P8 is idle
 
 
@@ -35,6 +37,9 @@ def readings(p2p_level: str | None, root: Path) -> Iterator[object]:
         yield Step("driver", "reading the links between the GPUs")
         with suppress(InputError):  # no GPU is usable, and the checks say why
             yield probe(p2p_level, passive=True)
+        yield LOADING_CUPY
+        with suppress(ImportError, OSError, RuntimeError):  # cuda_view says why
+            import_module("cupy")
         yield Step("cuda", "starting CUDA")
         cuda = cuda_view()
         yield cuda
@@ -48,18 +53,20 @@ def read_link(nvml: Nvml, handle: Handle, bus_id: str, root: Path, loaded: bool)
         nvml.ask("GetCurrPcieLinkGeneration", handle) or None,
         width_of(nvml.ask("GetCurrPcieLinkWidth", handle)),
     )
-    return LinkReading(bus_id, loaded, now, read_uplinks(bus_id, root))
+    return LinkReading(bus_id, loaded, now, read_uplinks(bus_id, root), awake=loaded)
 
 
 def _link_as_found(nvml: Nvml, handle: Handle, bus_id: str, root: Path) -> LinkReading:
     """Another's job counts as load if it keeps the GPU at work both before and after the reading."""
 
-    def at_work() -> bool:
-        state, use = nvml.ask("GetPerformanceState", handle), nvml.ask("GetUtilizationRates", handle)
-        return state is not None and state <= _SLOWEST_WORKING_STATE and bool(use and use.gpu)
+    def is_awake() -> bool:
+        state = nvml.ask("GetPerformanceState", handle)
+        return state is not None and state <= _SLOWEST_WORKING_STATE
 
-    reading = read_link(nvml, handle, bus_id, root, at_work())
-    return reading._replace(loaded=reading.loaded and at_work())
+    was_awake, use = is_awake(), nvml.ask("GetUtilizationRates", handle)
+    reading = read_link(nvml, handle, bus_id, root, loaded=False)
+    awake = was_awake and is_awake()
+    return reading._replace(awake=awake, loaded=awake and bool(use and use.gpu))
 
 
 def _card(nvml: Nvml, index: int, answer: Answer) -> Card:
@@ -77,6 +84,7 @@ def _card(nvml: Nvml, index: int, answer: Answer) -> Card:
         bus_id=nvml.bus_id(handle),
         memory_bytes=memory.total if memory else None,
         bar1_bytes=bar1.bar1Total if bar1 else None,
+        pcie_replays=nvml.ask("GetPcieReplayCounter", handle),
         mig=bool(mig.value[0]) if mig.value else False if mig.code == NOT_SUPPORTED else None,
         virtualization_mode=nvml.ask("GetVirtualizationMode", handle),
         fabric_state=fabric_state,

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from p2ptree.doctor.child import stop_at
 from p2ptree.doctor.facts import Link, LinkReading, Passed, Step, Timing, Verdict
-from p2ptree.doctor.readings import read_link
+from p2ptree.doctor.readings import LOADING_CUPY, read_link
 from p2ptree.errors import Error
 from p2ptree.topology import Gpu, Topology
 from p2ptree.topology.nvml import Nvml
@@ -17,7 +17,6 @@ from p2ptree.topology.nvml import Nvml
 if TYPE_CHECKING:
     from p2ptree.runtime import Reducer
 
-_LOADING = Step("loading", "loading CuPy")
 _COPY_BYTES = 2 << 20
 _LONGEST_LOAD_S = 2.0  # a link comes up to speed well within this
 _REPLAY_LOAD_S = 0.25
@@ -33,7 +32,7 @@ class Export(NamedTuple):
 
 def gpu_trials(gpus: Sequence[Gpu], root: Path, timeout_s: float) -> Iterator[object]:
     """Copies data to each GPU and back, and reads its PCIe link meanwhile."""
-    yield _LOADING
+    yield LOADING_CUPY
     import p2ptree.runtime.cuda.memory  # noqa: F401
 
     with Nvml() as nvml:
@@ -62,9 +61,8 @@ def _under_load(nvml: Nvml, gpu: Gpu, root: Path, longest_s: float) -> LinkReadi
         slow = reading.now.falls_short_of(most) or any(
             up.now.falls_short_of(up.most) for up in reading.uplinks
         )
-        if time.monotonic() - started >= min(
-            longest_s, longest_s if slow else _REPLAY_LOAD_S * bool(replays)
-        ):
+        wanted_s = longest_s if slow else _REPLAY_LOAD_S if replays else 0.0
+        if time.monotonic() - started >= min(wanted_s, longest_s):
             break
     memory.free()
     if replays is None:
@@ -73,7 +71,7 @@ def _under_load(nvml: Nvml, gpu: Gpu, root: Path, longest_s: float) -> LinkReadi
 
 
 def pair_trials(pairs: Sequence[tuple[int, int]], timeout_s: float) -> Iterator[object]:
-    yield _LOADING
+    yield LOADING_CUPY
     from p2ptree.runtime.cuda.kernel import kernels_on
     from p2ptree.runtime.proof import prove_pair
 
@@ -96,7 +94,7 @@ def pair_trials(pairs: Sequence[tuple[int, int]], timeout_s: float) -> Iterator[
 
 def export_memory(gpu: int) -> Iterator[object]:
     """Waits to be ended, since a handle is good only while its owner lives."""
-    yield _LOADING
+    yield LOADING_CUPY
     from cupy.cuda import Device, runtime
 
     from p2ptree.runtime.cuda.memory import DeviceMemory
@@ -110,7 +108,7 @@ def export_memory(gpu: int) -> Iterator[object]:
 
 
 def import_memory(owner: int, gpu: int, export: Export) -> Iterator[object]:
-    yield _LOADING
+    yield LOADING_CUPY
     import numpy as np
     from cupy.cuda import Device, runtime
 
@@ -128,7 +126,7 @@ def import_memory(owner: int, gpu: int, export: Export) -> Iterator[object]:
 
 def allreduce_trials(topology: Topology, timeout_s: float) -> Iterator[object]:
     """Sums fresh data many times with all edges at work together, which can fail where each pair passes."""
-    yield _LOADING
+    yield LOADING_CUPY
     import numpy as np
 
     from p2ptree.planning import plan

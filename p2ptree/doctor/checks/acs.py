@@ -2,7 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 
-from p2ptree.doctor.checks.common import ELSEWHERE, gpus_of, named, nccl_setting, suspicion
+from p2ptree.doctor.checks.common import (
+    ELSEWHERE,
+    gpus_of,
+    named,
+    nccl_setting,
+    suspicion,
+    without_pcie_peers,
+)
 from p2ptree.doctor.facts import Bridge, Facts
 from p2ptree.doctor.findings import Finding, Remedy
 from p2ptree.topology import Pair
@@ -18,7 +25,7 @@ def check(facts: Facts) -> Iterator[Finding]:
     doubted = [pair for pair in pairs if not facts.delivers(pair)]
     status, affected = suspicion(facts, redirected)
     if not pairs:
-        yield Finding("ok", "No peer access goes over PCIe, so ACS does not matter.")
+        yield without_pcie_peers(facts, "No peer access goes over PCIe, so ACS does not matter.")
     elif not doubted:
         cost = " ACS is on, which can cost bandwidth." if redirected else ""
         yield Finding("ok", f"Peer access over PCIe passed its data test.{cost}")

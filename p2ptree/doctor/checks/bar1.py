@@ -3,7 +3,14 @@ memory through BAR1, or with one that offers it by mistake."""
 
 from collections.abc import Iterator
 
-from p2ptree.doctor.checks.common import ELSEWHERE, gpus_of, named, nccl_setting, suspicion
+from p2ptree.doctor.checks.common import (
+    ELSEWHERE,
+    gpus_of,
+    named,
+    nccl_setting,
+    suspicion,
+    without_pcie_peers,
+)
 from p2ptree.doctor.facts import Facts
 from p2ptree.doctor.findings import Finding, Remedy
 from p2ptree.report import words
@@ -51,15 +58,15 @@ def check(facts: Facts) -> Iterator[Finding]:
             [f"The driver offers it for {named(facts, untested)}."],
             Remedy("Test it, or keep NCCL off it:", ["p2ptree doctor", nccl_setting(facts, untested)]),
         )
-    elif unread and not facts.live:
+    elif not facts.live and (unread or any(not topology.gpu(i).name for i in gpus_of(facts.pcie_peer_pairs))):
         yield ELSEWHERE
     elif unread:
         ask = Remedy("BAR1 should be as large as the card's memory:", ["nvidia-smi -q -d MEMORY"])
         yield Finding("unknown", "NVML does not give the size of BAR1.", unread, remedy=ask)
-    elif not facts.live and any(not topology.gpu(index).name for index in gpus_of(facts.pcie_peer_pairs)):
-        yield ELSEWHERE
     else:
-        yield Finding("ok", "No GeForce card uses peer access through a small BAR1.")
+        may_be_geforce = any(not gpu.name or _is_recent_geforce(gpu) for gpu in topology.gpus)
+        fine = "No GeForce card uses peer access through a small BAR1."
+        yield without_pcie_peers(facts, fine) if may_be_geforce else Finding("ok", fine)
 
 
 def _is_recent_geforce(gpu: Gpu) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from p2ptree.doctor.facts import Facts, Stop
 from p2ptree.doctor.findings import Finding, Remedy, Status
 from p2ptree.report import words
+from p2ptree.report.findings import is_assumed
 from p2ptree.topology import Gpu, Pair
 
 ELSEWHERE = Finding(
@@ -17,6 +18,7 @@ INSTALL_CUPY = Remedy(
     "Install CuPy for the CUDA version that nvidia-smi shows (cuda12x for version 12):",
     ["pip install 'cupy-cuda13x[ctk]'"],
 )
+ASK_ABOUT_P2P = Remedy("Give the doctor this output too:", ["nvidia-smi topo -p2p w"])
 REVIVE = Remedy(
     "Look for Xid errors in the kernel's log, end the jobs on the GPUs, and reboot if nvidia-smi hangs too. "
     "If the machine is only slow, give --timeout more seconds.",
@@ -64,6 +66,13 @@ def not_tested(facts: Facts, gpus: Sequence[int] = (), evidence: Sequence[str] =
             "If the machine is only slow, give --timeout more seconds."
         )
     return Finding("unknown", f"Not tested: {facts.why_untested.rstrip('.')}.", gpus, evidence, remedy)
+
+
+def without_pcie_peers(facts: Facts, cause: str) -> Finding:
+    """A check of peer access over PCIe has nothing to judge. That is fine only if its absence is known."""
+    if any(is_assumed(pair) and not pair.nvlinks for pair in facts.topology.pairs):
+        return Finding("unknown", "It is not known whether peer access goes over PCIe.", remedy=ASK_ABOUT_P2P)
+    return Finding("ok", cause)
 
 
 def stopped(stop: Stop, cause: str, remedy: Remedy) -> Finding:

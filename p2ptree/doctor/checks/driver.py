@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from p2ptree.doctor.checks.common import REVIVE, stopped
+from p2ptree.doctor.checks.common import REVIVE, not_tested, stopped
 from p2ptree.doctor.facts import Facts
 from p2ptree.doctor.findings import Finding, Remedy
 from p2ptree.topology.nvml import DRIVER_NOT_LOADED, LIBRARY_NOT_FOUND, VERSION_MISMATCH
@@ -20,10 +20,12 @@ _REBOOT = Remedy(
 
 def check(facts: Facts) -> Iterator[Finding]:
     driver = facts.driver
-    if stops := facts.stops_in("driver") or (facts.stops if driver is None else []):
+    if stops := facts.stops_in("driver"):
         verb = "does not answer" if stops[0].how == "hung" else "fails when asked about the GPUs"
         yield stopped(stops[0], f"The NVIDIA driver {verb}.", REVIVE)
-    elif driver and driver.code:
+    elif driver is None:
+        yield not_tested(facts)
+    elif driver.code:
         evidence = [f"NVML does not start: {driver.error}."]
         if driver.code in (LIBRARY_NOT_FOUND, DRIVER_NOT_LOADED):
             yield Finding("fault", "No NVIDIA driver was found.", (), evidence, _INSTALL)

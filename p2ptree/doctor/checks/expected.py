@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from itertools import combinations
 
-from p2ptree.doctor.checks.common import gpus_of, not_tested
+from p2ptree.doctor.checks.common import ASK_ABOUT_P2P, gpus_of, not_tested
 from p2ptree.doctor.checks.pcie_link import capability
 from p2ptree.doctor.facts import Facts, Link
 from p2ptree.doctor.findings import Finding, Remedy, or_else
@@ -64,7 +64,7 @@ def _of_gpus(facts: Facts, good: Topology, matches: Matches) -> Iterator[Finding
         lacking += ((index, line) for line in _shortfalls(facts, ours, good, theirs))
         reading = facts.links.get(ours.bus_id or "")
         idle_and_narrow = (
-            reading and not reading.loaded and Link(None, reading.now.width).falls_short_of(wanted)
+            reading and not reading.awake and Link(None, reading.now.width).falls_short_of(wanted)
         )
         if idle_and_narrow or (wanted.width and not ours.pcie_width):
             unseen.append(index)
@@ -98,8 +98,9 @@ def _shortfalls(facts: Facts, ours: Gpu, good: Topology, theirs: Gpu) -> Iterato
     )
     reading = facts.links.get(ours.bus_id or "")
     # NVML's maximum may overstate a slot, on the good node too, so a link that fills its slot is sound.
-    if reading and reading.loaded and reading.now.falls_short_of(capability(facts, ours)):
-        link = link.capped_by(reading.now)
+    if reading and reading.awake:
+        now = reading.now if reading.loaded else Link(None, reading.now.width)
+        link = link.capped_by(now) if now.falls_short_of(capability(facts, ours)) else link
     if link.falls_short_of(wanted):
         yield f"GPU {ours.index} has PCIe {link}, and the good node's has {wanted}."
     uplink, wanted = _narrowest_uplink(facts.machine, ours), _narrowest_uplink(good, theirs)
@@ -136,6 +137,5 @@ def _of_pairs(facts: Facts, good: Topology, matches: Matches) -> Iterator[Findin
             cause = f"This machine lacks {what} that the good node has, for {which}."
             yield Finding("fault", cause, gpus_of(pairs), list(pairs.values()), _REMEDY)
     if unsaid:
-        ask = Remedy("Give the doctor this output too:", ["nvidia-smi topo -p2p w"])
         cause = "No input says whether this machine has the good node's peer access."
-        yield Finding("unknown", cause, gpus_of(unsaid), remedy=ask)
+        yield Finding("unknown", cause, gpus_of(unsaid), remedy=ASK_ABOUT_P2P)

@@ -2,7 +2,14 @@
 
 from collections.abc import Iterator
 
-from p2ptree.doctor.checks.common import ELSEWHERE, gpus_of, named, nccl_setting, suspicion
+from p2ptree.doctor.checks.common import (
+    ELSEWHERE,
+    gpus_of,
+    named,
+    nccl_setting,
+    suspicion,
+    without_pcie_peers,
+)
 from p2ptree.doctor.facts import Facts
 from p2ptree.doctor.findings import Finding, Remedy
 
@@ -16,7 +23,7 @@ def check(facts: Facts) -> Iterator[Finding]:
     modes = {gpu: slot.iommu if (slot := facts.slot(gpu)) else None for gpu in gpus_of(doubted)}
     translating = [gpu for gpu, mode in modes.items() if mode and mode not in _HARMLESS]
     if not pairs:
-        yield Finding("ok", "No peer access goes over PCIe, so an IOMMU does not matter.")
+        yield without_pcie_peers(facts, "No peer access goes over PCIe, so an IOMMU does not matter.")
     elif not doubted:
         yield Finding("ok", "Peer access over PCIe passed its data test, with or without an IOMMU.")
     elif not facts.live:

@@ -45,9 +45,26 @@ def _findings(facts: Facts) -> Iterator[Finding]:
         gpus = list(lines)
         yield Finding(status, _CAUSES[status].format(words.gpus(gpus)), gpus, list(lines.values()), _REMEDY)
     linked = gpus_of(pair for pair in facts.topology.pairs if pair.nvlinks)
-    if unread := [index for index in linked if facts.topology.gpu(index).nvlinks_up is None]:
+    unread = [
+        gpu.index
+        for gpu in facts.topology.gpus
+        if gpu.nvlinks_up is None and (gpu.index in linked or _could_have_links(facts, gpu))
+    ]
+    if unread:
         ask = Remedy("Give the doctor this output too:", [_STATUS])
         yield Finding("unknown", "No input gives the state of each NVLink.", unread, remedy=ask)
+
+
+def _is_on_a_board(gpu: Gpu) -> bool:
+    return any(word in (gpu.name or "").upper() for word in _ON_A_BOARD)
+
+
+def _could_have_links(facts: Facts, gpu: Gpu) -> bool:
+    """A driver that reports no ports on a PCIe card is believed. A paste may just not show them."""
+    model = card_named(gpu.name) if gpu.name else None
+    return bool(facts.machine.pairs) and (
+        _is_on_a_board(gpu) if facts.live else not model or model.nvlinks != 0
+    )
 
 
 def _by_status(facts: Facts, gpu: Gpu) -> tuple[Status, str] | None:
@@ -55,13 +72,15 @@ def _by_status(facts: Facts, gpu: Gpu) -> tuple[Status, str] | None:
     most = max(other.nvlinks_up or 0 for other in others)
     state = f"GPU {gpu.index} has {up} up and {down} down"
     if not up:
-        built_in = facts.machine.nvswitch or any(word in (gpu.name or "").upper() for word in _ON_A_BOARD)
+        built_in = facts.machine.nvswitch or _is_on_a_board(gpu)
         card = facts.card(gpu)
         if not built_in or len(others) == 1 or (card and card.mig):
             return None
         return ("fault", f"{state}; a like GPU has {most} up.") if most else ("warning", f"{state}.")
-    if up < most:
-        return "fault" if down or facts.machine.nvswitch else "warning", f"{state}; a like GPU has {most} up."
+    if up < most and (down or facts.machine.nvswitch):
+        return "fault", f"{state}; a like GPU has {most} up."
+    if up < most and not facts.live:  # a paste may list only the links that are up
+        return "warning", f"{state}; a like GPU has {most} up."
     fastest = max(other.nvlink_signal_bytes_per_s or 0.0 for other in others)
     if gpu.nvlink_signal_bytes_per_s and gpu.nvlink_signal_bytes_per_s < _SLOWER * fastest:
         speeds = f"{words.rate(gpu.nvlink_signal_bytes_per_s)}, and a like GPU's at {words.rate(fastest)}"

@@ -10,6 +10,7 @@ from p2ptree.report import words
 from p2ptree.topology import Gpu
 
 _FAR_SLOWER = 0.6  # of a like GPU's measured speed; a link that lost a generation or half its lanes has 0.5
+_MANY_REPLAYS = 100  # a judgement: a sound link has a few from when it trained
 _QUERY = (
     "nvidia-smi --format=csv --query-gpu=pci.bus_id,pcie.link.gen.current,pcie.link.gen.max,"
     "pcie.link.width.current,pcie.link.width.max"
@@ -17,12 +18,12 @@ _QUERY = (
 _RESEAT = Remedy(
     "Reseat the card and its riser, check the slot's speed and lanes in the BIOS, and undo any rule that "
     "fixes link speeds. Jobs run meanwhile, but slowly. Watch the link while one does:",
-    [_QUERY],
+    (_QUERY,),
 )
 _MOVE = Remedy(
     "Unless the board is built this way, move the card to a full slot of the CPU's. This picks the GPUs that "
     "reduce fastest together:",
-    ["p2ptree pick 2"],
+    ("p2ptree pick 2",),
 )
 
 Problem = tuple[Status, str, Remedy]
@@ -52,6 +53,8 @@ def _findings(facts: Facts) -> Iterator[Finding]:
             reading = reading._replace(uplinks=())
         for problem, evidence in (*_by_design(facts, gpu, most, reading), *_under_load(gpu, most, reading)):
             found[problem].append((gpu.index, evidence))
+        if (card := facts.card(gpu)) and (card.pcie_replays or 0) >= _MANY_REPLAYS:
+            found[_NOISY].append((gpu.index, f"GPU {gpu.index} has counted {card.pcie_replays} replays."))
         if not (reading and all(reading.now) and all(most)):
             unread.append(gpu.index)
         elif not reading.loaded and (slow := _shortfalls(gpu, most, reading)):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from p2ptree.doctor.checks.common import gpus_of, named, nccl_setting
+from p2ptree.doctor.checks.common import ASK_ABOUT_P2P, gpus_of, named, nccl_setting
 from p2ptree.doctor.facts import Facts
 from p2ptree.doctor.findings import Finding, Remedy, or_else
 from p2ptree.report.findings import is_assumed
@@ -50,5 +50,5 @@ def _doubts(facts: Facts) -> Iterator[Finding]:
             "unknown",
             f"No input says whether the driver offers peer access for {named(facts, assumed)}.",
             gpus_of(assumed),
-            remedy=Remedy("Give the doctor this output too:", ["nvidia-smi topo -p2p w"]),
+            remedy=ASK_ABOUT_P2P,
         )

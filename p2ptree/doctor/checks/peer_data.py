@@ -18,18 +18,17 @@ def check(facts: Facts) -> Iterator[Finding]:
     untested = [pair for pair in pairs if facts.delivers(pair) is None]
     groups = [failed] if len(failed) > _MOST_NAMED_APART else [[pair] for pair in failed]
     yield from (_failure(facts, group, failed) for group in groups)
-    if untested and not facts.why_untested:
-        yield Finding(
-            "unknown", f"No peer slot was free to test {named(facts, untested)}.", gpus_of(untested)
-        )
-    elif untested:
+    if without_slot := [pair for pair in untested if (pair.a, pair.b) in facts.verdicts]:
+        cause = f"No peer slot was free to test {named(facts, without_slot)}."
+        yield Finding("unknown", cause, gpus_of(without_slot), remedy=Remedy("See the peer-slots finding."))
+    if untested := [pair for pair in untested if (pair.a, pair.b) not in facts.verdicts]:
         evidence = [f"No verdict on {named(facts, untested)}."] if len(untested) < len(pairs) else []
         yield not_tested(facts, gpus_of(untested), evidence)
     elif not pairs and facts.why_untested and any(map(is_assumed, facts.topology.pairs)):
         yield not_tested(facts)
     elif not pairs:
         yield Finding("ok", "No peer access is in use, so none can lose data.")
-    elif not failed:
+    elif not failed and not without_slot:
         count = words.counted(len(pairs), "pair")
         yield Finding("ok", f"Data arrived intact in both directions for {count}.", gpus_of(pairs))
 

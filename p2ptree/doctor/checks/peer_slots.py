@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from p2ptree.doctor.checks.common import gpus_of, named, nccl_setting
+from p2ptree.doctor.checks.common import gpus_of, named, nccl_setting, without_pcie_peers
 from p2ptree.doctor.facts import Facts
 from p2ptree.doctor.findings import Finding, Remedy
 from p2ptree.report import words
@@ -46,4 +46,9 @@ def check(facts: Facts) -> Iterator[Finding]:
     elif facts.topology.nvswitch:
         yield Finding("ok", "Peers on an NVSwitch are not limited in number.")
     else:
-        yield Finding("ok", f"No GPU is offered more than the limit of {_MOST_PEERS} peers.")
+        fine = f"No GPU is offered more than the limit of {_MOST_PEERS} peers."
+        yield (
+            without_pcie_peers(facts, fine)
+            if len(facts.topology.gpus) > _MOST_PEERS + 1
+            else Finding("ok", fine)
+        )

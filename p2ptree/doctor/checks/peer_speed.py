@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from p2ptree.doctor.checks.common import gpus_of, nccl_setting, not_tested
+from p2ptree.doctor.checks.common import gpus_of, nccl_setting, not_tested, without_pcie_peers
 from p2ptree.doctor.facts import Facts
 from p2ptree.doctor.findings import Finding, Remedy
 from p2ptree.report import words
@@ -12,6 +12,7 @@ _CLEARLY = 1.5  # times quicker, which is beyond the noise of a short timing
 
 def check(facts: Facts) -> Iterator[Finding]:
     pairs, timing = facts.pcie_peer_pairs, facts.timing
+    summed = any(step.kind == "allreduce" for step in facts.passed)
     measured = [
         (pair, peer, host)
         for pair in pairs
@@ -41,7 +42,7 @@ def check(facts: Facts) -> Iterator[Finding]:
         yield Finding("ok", f"Peer access over PCIe is not clearly slower than host memory. {summary}")
     elif measured:
         yield Finding("ok", "Peer access over PCIe was not measured clearly slower than host memory.")
-    elif not pairs or (not facts.why_untested and any(step.kind == "allreduce" for step in facts.passed)):
-        yield Finding("ok", "The best plan uses no peer access over PCIe.")
+    elif not pairs or (summed and not facts.stops_in("timing")):
+        yield without_pcie_peers(facts, "The best plan uses no peer access over PCIe.")
     else:
         yield not_tested(facts)

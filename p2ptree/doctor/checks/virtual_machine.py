@@ -26,6 +26,9 @@ def check(facts: Facts) -> Iterator[Finding]:
             yield ELSEWHERE
         elif facts.in_virtual_machine:
             yield Finding("ok", "This is a virtual machine, and it shows a PCI tree.")
+        elif not facts.host.slots and all(card.virtualization_mode is None for card in facts.cards):
+            ask = Remedy("This prints none on bare metal:", ["systemd-detect-virt --vm"])
+            yield Finding("unknown", "Neither NVML nor sysfs tells a virtual machine apart.", remedy=ask)
         else:
             yield Finding("ok", "There is no sign of a virtual machine.")
     elif facts.environment.get("NCCL_TOPO_FILE"):
