@@ -38,7 +38,8 @@ class Channel:
         self._cluster = self.member if isinstance(self.member, ClusterMembership) else None
         self._worker: Worker | None = None
         self._queued: deque[Pending] = deque()
-        self._failed: Pending | None = None  # the first whose error may have gone unheard
+        self._untold: Exception | None = None  # of a call that nobody has waited for; closing raises it
+        self._loss_told = False
         self._pid: int | None = os.getpid()  # None once closed
 
     def submit(self, job: Job, tensors: Tensors, blocking: bool) -> dist.Work:
@@ -73,11 +74,13 @@ class Channel:
 
     def _complete(self, job: Job, work: Pending) -> None:
         try:
-            self._run(job)
-        except Exception as error:
-            if self._failed is None or self._failed.heard:
-                self._failed = work
+            job()
+        except Exception as raised:
+            error = self._for_user(raised) if isinstance(raised, Error) else raised
+            self._untold = self._untold or error
             work.finish(error)
+            if work.watched:
+                self.told(error)
         else:
             work.finish(None)
 
@@ -85,7 +88,14 @@ class Channel:
         try:
             job()
         except (PeerError, MismatchError) as error:
-            raise self._for_user(error) from None
+            raise self.told(self._for_user(error)) from None
+
+    def told(self, error: Exception) -> Exception:
+        """Notes that the caller is about to get this error."""
+        self._loss_told |= isinstance(error, PeerError)
+        if error is self._untold:
+            self._untold = None
+        return error
 
     def _for_user(self, error: Error) -> Error:
         if isinstance(error, MismatchError):
@@ -116,12 +126,13 @@ class Channel:
 
     def give_up(self) -> None:
         """Fails the call in progress, and with it the communicator."""
+        self._loss_told = True
         if self._pid == os.getpid():
             self.member.host.board.abort(self.member._job.rank)
             if self.member.gpu:
                 self.member.gpu.abandon()
 
-    def overdue(self, limit_s: float) -> Error:
+    def overdue(self, limit_s: float) -> Exception:
         """Gives up, for a caller who set a shorter limit than the group's."""
         job = self.member._job
         error = PeerError(f"a call did not finish within {limit_s:g} s")
@@ -129,7 +140,7 @@ class Channel:
             error = self.member.host.board.loss(job.rank, job.departures(), limit_s)
             job.leave(str(error), error.ranks)
         self.give_up()
-        return self._for_user(error)
+        return self.told(self._for_user(error))
 
     def close(self, abandon: bool) -> None:
         try:
@@ -142,8 +153,8 @@ class Channel:
             finally:
                 if self._worker:
                     self._worker.stop()
-        if not abandon and self._failed and self._failed.error and not self._failed.heard:
-            raise self._failed.error
+        if self._untold and not (abandon or self._loss_told):
+            raise self._untold if isinstance(self._untold, Error) else Error(str(self._untold))
 
 
 class CudaChannel(Channel):
@@ -159,7 +170,8 @@ class CudaChannel(Channel):
         if blocking:
             # The engine itself orders this launch after its earlier ones on other streams.
             self.drain()
-            self._run(job)
+            with torch.cuda.device(self.comm.device):
+                self._run(job)
             return Finished(tensors)
         ready = torch.cuda.current_stream(self.comm.device).record_event()
         for tensor in tensors:
@@ -167,7 +179,8 @@ class CudaChannel(Channel):
         work = Pending(self, tensors)
 
         def complete() -> None:
-            with torch.cuda.stream(self.stream):
+            # Leaving a stream selects the thread's earlier device, which would get a CUDA context.
+            with torch.cuda.device(self.comm.device), torch.cuda.stream(self.stream):
                 self.stream.wait_event(ready)
                 self._complete(job, work)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from datetime import timedelta
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
@@ -70,6 +70,8 @@ def described(name: str, tensors: Tensors, **details: object) -> str:
 class Collectives:
     """All ranks of the group make one together. The GPU is bound by the first CUDA tensor."""
 
+    faulty_edge_found: ClassVar[bool] = False  # by any group, since NCCL's settings are the process's
+
     def __init__(self, store: Store, rank: int, global_ranks: Sequence[int], timeout_s: float) -> None:
         self.rank, self.global_ranks, self.timeout_s = rank, global_ranks, arguments.seconds(timeout_s)
         self.cuda: CudaChannel | None = None
@@ -123,6 +125,7 @@ class Collectives:
             self.cpu.submit(partial(self.cpu.agree, "a first CUDA tensor"), [], blocking=True)
             self.cuda = CudaChannel(self._open(tensor.get_device(), self._look_out), self.global_ranks)
             lifetime.keep(self, self.cuda)
+            Collectives.faulty_edge_found |= bool(self.cuda.member.gpu and self.cuda.member.gpu.faults)
         return self.cuda
 
     def all_reduce(self, tensor: torch.Tensor, op: str, blocking: bool) -> dist.Work:

@@ -1,6 +1,7 @@
 """Gloo, with waits that Ctrl-C and a rank's death can end."""
 
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import suppress
@@ -33,15 +34,19 @@ def connect(store: Store, rank: int, size: int, timeout_s: float, look_out: Call
 
     thread = threading.Thread(target=construct, name="p2ptree-gloo-start", daemon=True)
     thread.start()
-    while not wait([outcome], _LOOK_S).done:
+    deadline = time.monotonic() + timeout_s
+    while not wait([outcome], _LOOK_S).done and time.monotonic() < deadline:
         look_out()
-    thread.join()
-    if error := outcome.exception():
+    try:
+        backend = outcome.result(timeout=0)
+    except Exception as error:
         look_out()
         raise PeerError(
-            f"Gloo could not connect the ranks; GLOO_SOCKET_IFNAME chooses its network interface: {error}"
+            f"Gloo could not connect the ranks ({str(error) or f'no answer in {timeout_s:g} s'}): one has died, "
+            "or GLOO_SOCKET_IFNAME must name the network interface"
         ) from error
-    return outcome.result()
+    thread.join()
+    return backend
 
 
 class GlooNetwork:

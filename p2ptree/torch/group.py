@@ -34,6 +34,7 @@ _HANDED_ON = (
     "reduce_scatter_tensor_coalesced",
     "scatter",
 )
+_OPTION_NAMES = ("reduceOp", "rootRank", "rootTensor", "timeout", "asyncOp")
 _c10d: Any = torch._C._distributed_c10d
 # Its methods are overloaded in C++, in ways that a Python signature cannot repeat.
 _ProcessGroup: Any = dist.ProcessGroup
@@ -187,7 +188,7 @@ class Group(_ProcessGroup):  # type: ignore[misc]
 
     def _new_nccl(self, use: str) -> dist.ProcessGroup:
         ours = self.ours
-        if ours.cuda and ours.cuda.member.gpu and ours.cuda.member.gpu.faults:
+        if Collectives.faulty_edge_found:
             fallback.keep_nccl_off_peer_access(
                 lambda: Group._nccl_was_used or fallback.other_nccl_groups_have_started()
             )
@@ -214,9 +215,6 @@ class Group(_ProcessGroup):  # type: ignore[misc]
         finally:
             for inner in self._inner.values():
                 inner.abort()
-
-
-_OPTION_NAMES = ("reduceOp", "rootRank", "rootTensor", "timeout", "asyncOp")
 
 
 def _handing_on(name: str) -> Callable[..., dist.Work]:

@@ -52,7 +52,7 @@ class Pending(dist.Work):
         self._finished = threading.Event()
         self._on_gpu: Any = None  # a CUDA event
         self.error: Exception | None = None
-        self.heard = False
+        self.watched = False  # through its future, which tells its holder of an error
         self.limit = _NO_LIMIT
 
     def finish(self, error: Exception | None) -> None:
@@ -67,7 +67,6 @@ class Pending(dist.Work):
             self._future.set_exception(error)
 
     def wait(self, timeout: timedelta = _NO_LIMIT) -> bool:
-        self.heard = True
         limit_s = (timeout if timeout > _NO_LIMIT else self.limit).total_seconds() or None
         try:
             finished = self._finished.wait(limit_s)
@@ -77,7 +76,7 @@ class Pending(dist.Work):
         if not finished:
             raise self._channel.overdue(limit_s or 0)
         if self.error:
-            raise self.error
+            raise self._channel.told(self.error)
         if self._on_gpu:
             self._future.wait()
             self._channel.check()
@@ -97,14 +96,16 @@ class Pending(dist.Work):
         return self._tensors
 
     def get_future(self) -> Future[Any]:
-        self.heard = True
-        if self._finished.is_set() and self.error is None:
-            return self._future
+        self.watched = True
+        if self._finished.is_set():
+            if self.error is None:
+                return self._future
+            self._channel.told(self.error)
         # DDP would wait in C++, deaf to Ctrl-C, and turn our error into a RuntimeError. This runs first.
         if torch._C._current_graph_task_id() != -1:
             torch.autograd.Variable._execution_engine.queue_callback(self._await_in_backward)
         # C++ takes an exception that was set on a future for its value. Only a callback can fail one.
-        return self._future.then(Future.wait)
+        return self._future.then(lambda done: done.wait())
 
     def _await_in_backward(self) -> None:
         self.wait()

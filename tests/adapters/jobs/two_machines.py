@@ -1,0 +1,63 @@
+"""Plays two machines of 3 and 2 ranks with network namespaces, and runs itself on them under torchrun."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from trainers import namespace, torchrun
+
+COUNT = 5_000_003
+
+
+def launch():
+    with namespace("-n") as holder:
+        there = ["nsenter", "-n", "-t", str(holder)]
+        subprocess.run(f"ip link add name wire type veth peer name wire netns {holder}".split(), check=True)
+        launchers = []
+        for node, (place, ranks) in enumerate((([], 3), (there, 2))):
+            setup = f"ip addr add 192.0.2.{node + 1}/24 dev wire && ip link set wire up && ip link set lo up"
+            subprocess.run([*place, "sh", "-c", setup], check=True)
+            job = torchrun(
+                ranks, __file__, address="192.0.2.1", options=["--nnodes=2", f"--node-rank={node}"]
+            )
+            launchers.append(subprocess.Popen([*place, "env", "GLOO_SOCKET_IFNAME=wire", *job]))
+        sys.exit(any([launcher.wait() for launcher in launchers]))  # noqa: C419 (waits for both)
+
+
+def wire_bytes():
+    (line,) = (line for line in Path("/proc/self/net/dev").read_text().splitlines() if "wire:" in line)
+    counters = line.split(":")[1].split()
+    return int(counters[0]), int(counters[8])
+
+
+def work():
+    import torch
+    import torch.distributed as dist
+
+    dist.init_process_group("p2ptree")
+    rank, pattern = dist.get_rank(), torch.arange(COUNT, dtype=torch.float32) % 1001
+    tensor, before = pattern * (rank + 1), wire_bytes()
+    dist.barrier()
+    dist.all_reduce(tensor)
+    dist.barrier()
+    arrays = [(after - earlier) / tensor.nbytes for earlier, after in zip(before, wire_bytes(), strict=True)]
+    assert torch.equal(tensor, pattern * 15)
+    assert all(1 <= share <= 1.1 for share in arrays), arrays
+
+    tensor = pattern * (rank + 1)
+    dist.all_reduce(tensor, dist.ReduceOp.AVG, async_op=True).wait()
+    assert torch.equal(tensor, pattern * 3)
+    across = dist.new_group([1, 3, 4])
+    if rank in (1, 3, 4):
+        tensor = torch.tensor([rank])
+        dist.all_reduce(tensor, group=across)
+        assert tensor.item() == 8
+    dist.barrier()
+    if rank == 0:
+        print(f"arrays received and sent: {arrays[0]:.3f} {arrays[1]:.3f}")
+    if rank % 2:
+        dist.destroy_process_group()
+
+
+work() if "RANK" in os.environ else launch()

@@ -1,0 +1,31 @@
+"""Whole jobs, under the launchers that users have."""
+
+import sys
+
+import pytest
+import virtual
+from support import REPO
+from trainers import JOBS, isolated, mpiexec, run, torchrun
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 5])
+def test_ddp_and_fsdp_train_as_on_gloo(ranks):
+    assert "all passed" in run(torchrun(ranks, JOBS / "ddp_job.py"))
+
+
+def test_two_machines_give_exact_sums_and_send_one_array_each_way():
+    assert "arrays received and sent" in run([sys.executable, JOBS / "two_machines.py"])
+
+
+def test_mpi_on_one_two_and_three_machines():
+    assert run(mpiexec(5, JOBS / "mpi_job.py")).count("passed on") == 3
+
+
+def test_mpi_carries_gpu_arrays_on_one_and_two_machines():
+    ran = virtual.run("dgx1-v100", isolated(mpiexec(3, JOBS / "mpi_gpu_job.py")), timeout=500)
+    assert ran.stdout.count("passed") == 3
+
+
+def test_some_of_torchs_own_tests_pass_without_gloo():
+    output = run([sys.executable, REPO / "tools" / "torch_suite.py", "-k", "test_all_reduce_full_group"])
+    assert "4 passed" in output and "'by p2ptree'" in output

@@ -1,0 +1,45 @@
+"""Runs a function as the forked ranks of a torch.distributed group, which is quicker than a launcher."""
+
+import os
+import tempfile
+from contextlib import ExitStack
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from ranks import run_ranks
+from trainers import enter_namespace, namespace
+
+import p2ptree.torch  # noqa: F401 (so that ranks start without importing it)
+
+LAYOUTS = ([0, 0, 0], [0, 1, 1])  # each rank's machine
+
+
+def run_group(function, machines, *, backend="p2ptree", timeout_s=60, **settings):
+    """Calls `function(rank, size)` in the default group. A user namespace plays each further machine.
+
+    With no backend, it is also given the function that joins a group.
+    """
+    with ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        holders = {machine: stack.enter_context(namespace("-r")) for machine in set(machines) - {0}}
+
+        def start(name, rank, size):
+            if machines[rank]:
+                enter_namespace(holders[machines[rank]], "user")
+            os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+            torch.set_num_threads(1)
+
+            def join(backend):
+                store = dist.FileStore(f"{folder}/store")
+                dist.init_process_group(backend, None, timedelta(seconds=timeout_s), size, rank, store)
+
+            if backend is None:
+                return function(rank, size, join)
+            join(backend)
+            result = function(rank, size)
+            if dist.is_initialized():
+                dist.destroy_process_group()
+            return result
+
+        return run_ranks(start, len(machines), **settings)
