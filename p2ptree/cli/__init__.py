@@ -18,6 +18,7 @@ COMMANDS = (
     "pick",
     "bench",
     "check",
+    "doctor",
     "machines",
 )
 

@@ -147,3 +147,9 @@ def test_a_busy_gpu_is_unknown_and_not_a_fault():
     facts.passed, facts.why_untested = facts.passed[:1], "GPU 1 is out of memory"
     facts.stops = [Stop(Step("gpu", "copying", (1,)), "unable", "out of memory")]
     assert [(f["status"], f["gpus"]) for f in findings(facts, "cuda")] == [("unknown", [1])]
+
+
+def test_a_driver_too_old_for_cupy_is_a_warning():
+    facts = healthy(probed("rtx4090x2"), tested=False)
+    facts.cuda = CudaView(problem="CUDA does not start (cudaErrorInsufficientDriver: insufficient)")
+    assert alarms(facts) == [("cuda", "warning", [])]

@@ -35,8 +35,11 @@ def _absent(facts: Facts, problem: str) -> Finding:
     if problem.startswith("CuPy"):
         return Finding("unknown", f"Not tested: {problem}.", remedy=INSTALL_CUPY)
     if "InsufficientDriver" in problem:
-        cause = "Not tested: CuPy's CUDA is newer than the driver, or the driver's libcuda is missing."
-        return Finding("unknown", cause, (), [f"{problem}."], INSTALL_CUPY)
+        cause = (
+            "CUDA does not start: CuPy's CUDA is newer than the driver, or the driver's libcuda is missing."
+        )
+        text = f"In Docker, NVIDIA_DRIVER_CAPABILITIES must include compute. {INSTALL_CUPY.text}"
+        return Finding("warning", cause, (), [f"{problem}."], INSTALL_CUPY._replace(text=text))
     if fabric_manager.blocks_cuda(facts):
         return Finding("unknown", "Not tested: CUDA cannot start without the Fabric Manager.")
     return Finding("fault", "The driver shows GPUs, but CUDA cannot use them.", (), [f"{problem}."], _RELOAD)
