@@ -64,7 +64,7 @@ def assert_all_reduces(
     for length in lengths:
         pattern.advance()
         inputs = [pattern.input(position, length) for position in range(len(devices))]
-        expected = np.sum(inputs, axis=0, dtype=np.float64)
+        expected: Array = np.array(inputs, np.float64).sum(axis=0)
         results = sums(inputs)
         wrong = [~(abs(result - expected) < 0.25) for result in results]
         if failing := [position for position, mask in enumerate(wrong) if mask.any()]:

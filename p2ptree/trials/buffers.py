@@ -1,8 +1,8 @@
 """A trial's arrays, in host memory or on GPUs. Data is made by NumPy and copied, so no kernel is compiled."""
 
-import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -29,10 +29,10 @@ def check_room(gpus: Sequence[int | None], nbytes: int, copies: int) -> None:
     needs = Counter(list(gpus) * copies) + Counter({None: _WORKING_COPIES})
     for gpu, arrays in needs.items():
         if arrays * nbytes > (room := _room_bytes(gpu)):
-            place = "this machine has" if gpu is None else f"GPU {gpu} has free"
+            place = "this machine" if gpu is None else f"GPU {gpu}"
             raise InputError(
                 f"{arrays} arrays of {nbytes // _MIB} MiB need more than the {room // _MIB} MiB "
-                f"that {place}; lower -e or -g."
+                f"that {place} has free; lower -e or -g."
             )
 
 
@@ -81,7 +81,7 @@ def _allocate(gpu: int | None, nbytes: int) -> Any:
 
 def _room_bytes(gpu: int | None) -> int:
     if gpu is None:
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        return int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0]) << 10
     import cupy
 
     return int(cupy.cuda.Device(gpu).mem_info[0])

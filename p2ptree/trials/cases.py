@@ -12,6 +12,8 @@ from p2ptree.topology import Topology, synthetic
 from p2ptree.trials.site import Site
 
 _ALGORITHMS_CHECKED = ("pairing", "auto")
+# Planning is most of a large case's time. Larger sets, short of the whole, take the algorithms in turn.
+_MOST_DEVICES_UNDER_BOTH = 16
 
 
 class Case(NamedTuple):
@@ -40,7 +42,10 @@ def cases_for(site: Site) -> list[Case]:
         patterns: dict[tuple[bool, ...], str] = {}
         for p2p, machine in machines.items():
             patterns.setdefault(tuple(machine.pair(a, b).p2p for a, b in combinations(devices, 2)), p2p)
-        cases += [Case(devices, p2p, name) for p2p in patterns.values() for name in _ALGORITHMS_CHECKED]
+        for turn, p2p in enumerate(patterns.values(), len(devices) // 2):
+            both = len(devices) <= _MOST_DEVICES_UNDER_BOTH or len(devices) == len(site.devices)
+            algorithms = _ALGORITHMS_CHECKED if both else [_ALGORITHMS_CHECKED[turn % 2]]
+            cases += [Case(devices, p2p, algorithm) for algorithm in algorithms]
     return cases
 
 

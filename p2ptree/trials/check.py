@@ -9,6 +9,7 @@ import numpy as np
 from p2ptree.errors import Error, InputError
 from p2ptree.planning import Rung, check_plan
 from p2ptree.runtime import Reducer
+from p2ptree.runtime.tables import GRAIN_BYTES
 from p2ptree.topology import Topology
 from p2ptree.trials import buffers
 from p2ptree.trials.cases import Case, wirings
@@ -58,7 +59,7 @@ def _outcome(site: Site, machine: Topology, case: Case, timeout_s: float) -> Out
         with opened(site, machine, case.devices, case.algorithm, timeout_s) as ready:
             broken = ready.broken
             _verify(ready.ladder, machine)
-            longest = ready.many_chunks_bytes // _FLOAT.itemsize + _RAGGED
+            longest = ready.many_chunks_bytes // GRAIN_BYTES * GRAIN_BYTES // _FLOAT.itemsize + _RAGGED
             for count in _counts(ready.ladder, longest):
                 sizes.append(_all_reduce(ready.reducer, gpus, count))
         # A plan for still larger messages runs by itself, which keeps the arrays small.

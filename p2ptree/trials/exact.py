@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -10,6 +9,7 @@ Array = NDArray[Any]
 
 # Values repeat after this many elements. It is a prime, so a misplaced chunk does not land on its twin.
 _PERIOD = 65521
+_DIGITS = {"bfloat16": 8, "float16": 11, "float32": 24, "float64": 53}  # binary, of the significand
 _MOST_DOUBLINGS = 15  # float16 holds 2^15
 _UFUNCS: dict[str, np.ufunc] = {
     "sum": np.add,
@@ -48,12 +48,12 @@ class Pattern:
         if not (may_scale_first and self._is_float and self.op == "avg"):
             return int(np.count_nonzero(_bits(result) != _bits(expected)))
         # Each term, and each partial sum, is rounded by at most half a step of the largest input.
-        slack = (self.devices + 2) * float(ml_dtypes.finfo(self.dtype).eps) * self._largest_term() / 2
+        slack = (self.devices + 2) * self._largest_term() / (1 << _DIGITS[self.dtype.name])
         return int(np.count_nonzero(~(abs(result.astype(np.float64) - expected.astype(np.float64)) <= slack)))
 
     def _largest_term(self) -> int:
         """Whole numbers up to this size have partial sums that the type holds exactly."""
-        whole_up_to = 1 << (int(ml_dtypes.finfo(self.dtype).nmant) + 1)
+        whole_up_to = 1 << _DIGITS[self.dtype.name]
         return whole_up_to // self.devices if self.op in ("sum", "avg") else whole_up_to
 
     def _floats(self) -> Array:
@@ -64,7 +64,8 @@ class Pattern:
             sizes = 1 + self._random.integers(0, 2, shape) * (turns < _MOST_DOUBLINGS)
         else:
             sizes = self._random.integers(1, self._largest_term(), shape, endpoint=True)
-        return (sizes * (1 - 2 * self._random.integers(0, 2, shape, np.int8))).astype(self.dtype)
+        signed: Array = sizes * (1 - 2 * self._random.integers(0, 2, shape, np.int8))
+        return signed.astype(self.dtype)
 
     def _integers(self) -> Array:
         """Sums and products wrap. Odd factors keep a product from sinking to 0."""

@@ -105,9 +105,8 @@ def _serve(pipe: Connection) -> None:
         import torch.distributed as dist
 
         torch.set_num_threads(1)
-        store = dist.FileStore(os.path.join(folder, "store"), size)
-        limit = timedelta(seconds=timeout_s)
-        dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=limit)
+        store, limit = f"file://{folder}/store", timedelta(seconds=timeout_s)
+        dist.init_process_group("gloo", init_method=store, rank=rank, world_size=size, timeout=limit)
         pattern_for = lru_cache(1)(partial(Pattern, size))
         with Communicator(folder, rank, size, timeout=timeout_s) as communicator:
             pipe.send(None)

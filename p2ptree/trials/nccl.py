@@ -1,5 +1,6 @@
 """NCCL, through CuPy's binding: one communicator a GPU, all in this process."""
 
+import os
 import time
 import warnings
 from collections.abc import Iterator, Sequence
@@ -33,6 +34,7 @@ class Nccl:
     name = "nccl"
 
     def __init__(self, gpus: Sequence[int], timeout_s: float) -> None:
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")  # its ranks meet by socket, even in one process
         self._nccl, self._timeout_s = _binding(), timeout_s
         self._communicators: list[Any] = []
         self._streams = []

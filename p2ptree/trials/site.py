@@ -38,7 +38,8 @@ class Site:
         return [0] * len(devices) if self.topology is None else list(devices)
 
 
-class Wish(NamedTuple):
+@dataclass(frozen=True)
+class Wish:
     """What the command line asked for."""
 
     engine: str = "auto"
@@ -101,7 +102,11 @@ def opened(
     site: Site, topology: Topology | None, devices: Sequence[int], algorithm: str, timeout_s: float
 ) -> Iterator[Opened]:
     """A Reducer that has planned, allocated and proved its edges."""
-    with Reducer(topology, devices, algorithm, timeout_s) as reducer:
+    # Made-up devices share a GPU only as part of a topology. Otherwise their numbers would be ordinals.
+    numbered = site.topology is not None or (topology is not None and len(devices) > 1)
+    with Reducer(
+        topology if numbered else None, devices if numbered else None, algorithm, timeout_s
+    ) as reducer:
         with catch_warnings():
             filterwarnings("ignore", "p2ptree planned round", RuntimeWarning)
             engine = reducer._engines.engine_for(site.gpus(devices))

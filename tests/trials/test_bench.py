@@ -1,0 +1,248 @@
+"""`p2ptree bench`, on the CPU and on virtual GPUs."""
+
+import contextlib
+import io
+import json
+import sys
+from types import SimpleNamespace
+
+import pytest
+import virtual
+from report_samples import as_json, command, succeeding
+from support import SHARED, needs_corpus
+
+from p2ptree import Reducer
+from p2ptree.cli import run
+
+QUICK = ("-n", 1, "-w", 0)
+ON_CPU = ("bench", "--engine", "cpu", *QUICK)
+
+
+def rows_of(table):
+    return [line.split() for line in table.splitlines() if not line.startswith("#")]
+
+
+def test_the_table_is_nccl_tests(capsys):
+    table = succeeding(capsys, *ON_CPU, "-g", 3, "-b", 8, "-e", "1M", "-f", 32, "-d", "half", "-o", "max")
+    names = next(line for line in table.splitlines() if "redop" in line).split()[1:]
+    assert names == ["size", "count", "type", "redop", "root", *["time", "algbw", "busbw", "#wrong"] * 2]
+    rows = rows_of(table)
+    assert [row[:5] for row in rows] == [
+        [str(8 * 32**k), str(4 * 32**k), "half", "max", "-1"] for k in range(4)
+    ]
+    assert all((len(row), row[8], row[12]) == (13, "0", "0") for row in rows)
+    for words in ("Engine: cpu", "Devices: 0,1,2", "one-shot", "Out of bounds values : 0 OK", "Avg bus"):
+        assert words in table
+
+
+def test_json_has_nccl_tests_bandwidths_and_a_sources_plans(capsys):
+    result = as_json(capsys, "bench", "caffe-4gpu", *QUICK, "-g", 3, "-e", "1K", "--algorithm", "pairing")
+    assert (result["engine"], result["devices"]) == ("cpu", [0, 1, 2])
+    assert result["plans"] == [{"max_bytes": None, "algorithm": "pairing", "trees": 1, "edges": {"host": 2}}]
+    for row in result["rows"]:
+        assert row["algbw_bytes_per_s"] == pytest.approx(row["bytes"] / row["time_s"])
+        assert row["busbw_bytes_per_s"] == pytest.approx(row["algbw_bytes_per_s"] * 4 / 3)
+        assert row["wrong"] == 0
+
+
+@pytest.mark.parametrize(
+    ("flags", "sizes"),
+    [
+        ("-b 0 -e 16", [0, 4, 8, 16]),
+        ("-b 1K -e 3K -i 1K", [1024, 2048, 3072]),
+        ("-b 1K -e 3K -i 1K -f 1", [1024, 2048, 3072]),
+        ("--minbytes 30 --maxbytes 30 --datatype double", [24]),
+    ],
+)
+def test_sizes(capsys, flags, sizes):
+    assert [row["bytes"] for row in as_json(capsys, *ON_CPU, *flags.split())["rows"]] == sizes
+
+
+def test_every_type_and_op(capsys):
+    rows = as_json(
+        capsys,
+        "bench",
+        "dgx1-v100",
+        *QUICK,
+        *["-g", "7", "-b", "300K", "-e", "300K", "-d", "all", "-o", "all"],
+    )["rows"]
+    assert len({(row["type"], row["op"]) for row in rows}) == 40
+    assert {row["wrong"] for row in rows} == {0}
+
+
+def test_without_checks_nothing_is_called_right(capsys):
+    table = succeeding(capsys, *ON_CPU, "-e", 8, "-c", 0)
+    assert rows_of(table)[0][8::4] == ["N/A", "N/A"] and "OK" not in table
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_one_unwritten_value_on_the_last_device_fails_the_run(capsys, monkeypatch, in_place):
+    def all_but_one(reducer, arrays, op, out, real=Reducer.all_reduce):
+        last = (out or arrays)[-1]
+        before = last[-1]
+        real(reducer, arrays, op, out)
+        if in_place == (out is None):
+            last[-1] = before
+
+    monkeypatch.setattr(Reducer, "all_reduce", all_but_one)
+    status, table, errors = command(capsys, *ON_CPU, "-g", 3, "-b", "1K", "-e", "1K")
+    assert rows_of(table)[0][8::4] == (["0", "1"] if in_place else ["1", "0"])
+    assert status == 1 and "1 FAILED" in table and "wrong" in errors
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("-b 2M -e 1M", "swap"),
+        ("-f 1", "never grow"),
+        ("-f 2 -i 1M", "one of them"),
+        ("-i 4", "larger step"),
+        ("-e 100T", "lower -e"),
+        ("-d uint32", "half, bfloat16"),
+        ("-o mulsum", "sum, avg"),
+        ("-n 0", "-n"),
+        ("-g 500", "1 to 128"),
+        ("-T 0", "positive"),
+        ("--engine gpu", "auto, cpu, cuda"),
+        ("--algorithm ring", "auto, pairing, forest"),
+        ("--p2p-level FAR", "LOC"),
+        ("--compare mpi", "nccl or gloo"),
+        ("--compare nccl", "--engine cuda"),
+        ("--compare gloo -d int8 -o avg", "no avg of integers"),
+        ("caffe-4gpu -g 5", "Pass -g 4 or less"),
+        ("caffe-4gpu --devices 1,7", "no GPU 7"),
+    ],
+)
+def test_bad_input_is_refused_before_any_output(capsys, flags, words):
+    status, output, errors = command(capsys, *ON_CPU, *flags.split())
+    assert (status, output) == (2, "") and words in errors
+
+
+def test_with_no_gpu_the_cpu_is_used_unless_cuda_is_asked_for(capsys, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert "on the CPU, because" in succeeding(capsys, "bench", "-e", 8)
+    status, _, errors = command(capsys, "bench", "--engine", "cuda")
+    assert status == 2 and "pass --engine cpu" in errors
+
+
+def test_gloo_runs_beside_the_communicator(capsys):
+    flags = "-g 2 -b 64K -e 64K -d bfloat16 -o all --compare gloo -T 120"
+    rows = as_json(capsys, "bench", *QUICK, *flags.split())["rows"]
+    assert len(rows) == 5
+    for row in rows:
+        rival = row["compare"]
+        assert (rival["name"], rival["wrong"], row["wrong"]) == ("gloo", 0, 0)
+        assert rival["ratio"] == pytest.approx(rival["time_s"] / rival["p2ptree_time_s"])
+
+
+def test_gloo_ranks_that_do_not_answer_in_time_are_ended(capsys):
+    status, _, errors = command(capsys, *ON_CPU, "-e", 8, "--compare", "gloo", "-T", 0.01)
+    assert status == 1 and "no answer" in errors
+
+
+def outcome(flags):
+    with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(io.StringIO()) as err:
+        return run(["bench", "-n", "1", "-w", "0", *flags.split()]), out.getvalue(), err.getvalue()
+
+
+def stand_in_for_nccl(ranks_summed):
+    """CuPy's binding, for float32 sums. Like NCCL in one process, it works only within a group."""
+    import cupy
+    import numpy as np
+
+    group = []
+
+    def all_reduce(source, target, count, type_code, op_code, stream):
+        assert (source, type_code, op_code) == (target, 7, 0)
+        memory = cupy.cuda.UnownedMemory(source, 4 * count, None)
+        group.append(cupy.ndarray(count, np.float32, cupy.cuda.MemoryPointer(memory, 0)))
+
+    def group_end():
+        total = sum(array.get() for array in group[:ranks_summed])
+        for array in group:
+            with array.device as device:
+                array.set(total)
+                device.synchronize()
+
+    communicator = SimpleNamespace(allReduce=all_reduce, destroy=lambda: None)
+    return SimpleNamespace(
+        available=True,
+        get_version=lambda: 22809,
+        NcclError=RuntimeError,
+        NcclCommunicator=SimpleNamespace(initAll=lambda gpus: [communicator for _ in gpus]),
+        groupStart=group.clear,
+        groupEnd=group_end,
+    )
+
+
+def outcomes_on_gpus():
+    import cupy
+
+    results = {
+        flags: outcome(flags)
+        for flags in (
+            "-b 0 -e 1M -f 64 --json",
+            "-b 1K -e 1K -d bfloat16 -o all --devices 2,0 --json",
+            "rtx4090x3 --engine cuda -e 8",
+            "dgx1-v100 --engine cuda",
+            "dgx1-v100 --engine cuda -g 3",
+            "-g 4",
+            "-e 15G",
+        )
+    }
+    rivals = {"absent": SimpleNamespace(available=False), "right": stand_in_for_nccl(3)}
+    for name, nccl in (rivals | {"wrong": stand_in_for_nccl(2)}).items():
+        cupy.cuda.nccl = sys.modules["cupy.cuda.nccl"] = nccl
+        results[name] = outcome("-b 1K -e 1K --compare nccl")
+    return results
+
+
+@pytest.fixture(scope="module")
+def on_gpus():
+    return virtual.call("rtx3090x3-one-bridge", outcomes_on_gpus, options="--memory 1G")
+
+
+def test_gpus_are_used_by_default(on_gpus):
+    status, output, _ = on_gpus["-b 0 -e 1M -f 64 --json"]
+    result = json.loads(output)
+    assert (status, result["engine"], result["devices"]) == (0, "cuda", [0, 1, 2])
+    assert [(row["bytes"], row["wrong"]) for row in result["rows"]] == [
+        (0, 0),
+        (64, 0),
+        (4096, 0),
+        (2**18, 0),
+    ]
+    status, output, _ = on_gpus["-b 1K -e 1K -d bfloat16 -o all --devices 2,0 --json"]
+    assert (status, json.loads(output)["devices"]) == (0, [2, 0])
+
+
+def test_a_source_runs_on_the_cards_only_where_it_fits(on_gpus):
+    assert on_gpus["rtx4090x3 --engine cuda -e 8"][0] == 0
+    for flags, words in {
+        "dgx1-v100 --engine cuda": "does not fit the cards",
+        "dgx1-v100 --engine cuda -g 3": "not for these cards",
+        "-g 4": "Pass -g 3 or less",
+        "-e 15G": "GPU 0 has free",
+        "absent": "pip install nvidia-nccl",
+    }.items():
+        status, output, errors = on_gpus[flags]
+        assert (status, output) == (2, "") and words in errors, flags
+
+
+def test_nccls_sums_are_checked_too(on_gpus):
+    for name, status, wrong in (("right", 0, "0"), ("wrong", 1, "768")):
+        (row,) = rows_of(on_gpus[name][1])
+        assert (on_gpus[name][0], row[8::4]) == (status, ["0", "0", wrong])
+        assert float(row[15]) == pytest.approx(float(row[14]) / float(row[13]), rel=0.01, abs=0.01)
+
+
+@needs_corpus
+def test_the_main_job_on_a_real_machines_wiring():
+    machine = SHARED / "topologies/matrix/a6000-3gpu-one-bridge-ansi.txt"
+    table = virtual.run(
+        machine, ["p2ptree", "bench", "--engine", "cuda", "-e", "1M", "-n", "2", "-w", "1"]
+    ).stdout
+    assert "Engine: cuda" in table and "Devices: 0,1,2" in table and "1 nvlink" in table
+    assert [(row[0], row[8], row[12]) for row in rows_of(table)] == [
+        (str(2**k), "0", "0") for k in range(3, 21)
+    ]

@@ -1,0 +1,85 @@
+"""Tests and times p2ptree on this machine's GPUs, with no network, and writes one JSON file to send back.
+
+The file holds the GPUs' models, UUIDs and wiring, package versions, and each step's command and output.
+"""
+
+import argparse
+import json
+import signal
+import sys
+import time
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from gpu_acceptance import child
+from gpu_acceptance.steps import SHARES, step_for
+
+_SECONDS_BY_DEFAULT = 450  # with the last step's grace, under 8 minutes
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser("gpu-acceptance", description=__doc__)
+    parser.add_argument("--output", type=Path, default="p2ptree-acceptance.json", help="default: %(default)s")
+    parser.add_argument(
+        "--seconds",
+        type=int,
+        default=_SECONDS_BY_DEFAULT,
+        help="for all steps together; default: %(default)s",
+    )
+    parser.add_argument("--only", action="append", choices=SHARES, help="run this step; may be repeated")
+    parser.add_argument("--small", action="store_true", help="small sizes and few cases, for virtual GPUs")
+    options = parser.parse_args()
+    if options.seconds < 1:
+        parser.error("--seconds must be 1 or more")
+
+    names = [name for name in SHARES if name == "machine" or name in (options.only or SHARES)]
+    steps: dict[str, dict[str, Any]] = {
+        name: {"status": child.NOT_RUN, "reason": "the run was stopped before this step ended"}
+        for name in names
+    }
+    started = datetime.now(UTC).isoformat(timespec="seconds")
+    record = {"format": "p2ptree-acceptance", "version": 1, "started": started, "small": options.small}
+
+    def save() -> None:
+        options.output.write_text(json.dumps({**record, "steps": steps}, indent=1) + "\n")
+
+    try:
+        save()
+    except OSError as error:
+        parser.error(f"cannot write {options.output}: {error.strerror}; choose another --output")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    deadline = time.monotonic() + options.seconds
+    try:
+        for position, name in enumerate(names):
+            share = SHARES[name] / sum(SHARES[later] for later in names[position:])
+            print(f"{name:8}", end=" ", flush=True)
+            steps[name] = _run(name, steps["machine"], options.small, share * (deadline - time.monotonic()))
+            print(_summary(steps[name]), flush=True)
+            save()
+    except KeyboardInterrupt:
+        print(f"stopped\nThe steps so far are in {options.output}")
+        return 128 + signal.SIGINT
+    print(f"Please send back {options.output}")
+    return int(any(step["status"] in (child.FAILED, child.TIMED_OUT) for step in steps.values()))
+
+
+def _run(name: str, machine_step: dict[str, Any], small: bool, limit_s: float) -> dict[str, Any]:
+    machine = {key: value for facts in machine_step.get("results", ()) for key, value in facts.items()}
+    command, reason = step_for(name, machine, small)
+    if not command:
+        return {"status": child.NOT_RUN, "reason": reason}
+    if limit_s <= 0:
+        return {"status": child.TIMED_OUT, "reason": "earlier steps used all the time"}
+    return child.run(command, limit_s) | {"reason": reason}
+
+
+def _summary(step: dict[str, Any]) -> str:
+    took = f" ({step['time_s']:.0f} s)" if "time_s" in step else ""
+    last_words = step["errors"].strip().rpartition("\n")[2] if step["status"] == child.FAILED else ""
+    why = last_words[:200] or step["reason"]
+    return f"{step['status']}{took}{f': {why}' if why else ''}"
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,81 @@
+"""The steps of a run, in order."""
+
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+# With -P, a clone's sources do not hide the installed package.
+_PYTHON = (sys.executable, "-P", "-m")
+_CUDA_TESTS = Path(__file__).resolve().parents[2] / "tests/cuda/test_any_gpus.py"
+_MOST_DDP_RANKS = 3
+
+# Each step's share of the time that is left when it starts. What it does not use goes to those after it.
+SHARES = {
+    "machine": 4,
+    "doctor": 6,
+    "bench": 4,
+    "compare": 4,
+    "torch": 6,
+    "check": 8,
+    "tests": 11,
+    "sweep": 5,
+}
+
+
+class Step(NamedTuple):
+    command: tuple[str, ...] = ()  # empty: it cannot run here
+    reason: str | None = None  # why it, or a part of it, is left out
+
+
+def step_for(name: str, machine: Mapping[str, Any], small: bool) -> Step:
+    """`machine` is what the first step found."""
+    if name == "machine":
+        return Step((*_PYTHON, "gpu_acceptance.machine"))
+    if name == "doctor":
+        return Step((*_PYTHON, "p2ptree", "doctor", "--json", "--timeout", "40"))
+    gpus = machine.get("gpus", 0)
+    if not gpus:
+        return Step(reason="CuPy can use no GPU; the machine step says why")
+    largest = "128K" if small else "128M"
+    bench = (*_PYTHON, "p2ptree", "bench", "--engine", "cuda", "--json", "-e", largest, "-f", "4")
+    if name == "bench":
+        return Step(bench)
+    if name == "compare":
+        return _comparison(gpus, machine.get("nccl"), bench, largest)
+    if name == "torch":
+        return _torch(gpus, machine)
+    if name == "check":
+        count = ("-g", "2") if small else ()
+        return Step((*_PYTHON, "p2ptree", "check", "--engine", "cuda", "--json", *count))
+    if name == "tests":
+        if not machine["packages"]["pytest"]:
+            return Step(reason="pytest is not installed")
+        chosen = ("-k", "every_count and 3") if small else ()
+        return Step(
+            (*_PYTHON, "pytest", "-v", "--tb=short", "-p", "no:cacheprovider", str(_CUDA_TESTS), *chosen)
+        )
+    return Step((*_PYTHON, "gpu_acceptance.timings", "sweep", "16K" if small else "64M"))
+
+
+def _comparison(gpus: int, nccl_version: int | None, bench: tuple[str, ...], largest: str) -> Step:
+    """A step of its own, so that a hang in NCCL does not cost p2ptree's figures."""
+    if gpus == 1:
+        return Step((*_PYTHON, "gpu_acceptance.timings", "copy", largest))
+    if nccl_version is None:
+        return Step(reason="CuPy cannot load NCCL")
+    return Step((*bench, "--compare", "nccl"))
+
+
+def _torch(gpus: int, machine: Mapping[str, Any]) -> Step:
+    version = machine["packages"]["torch"]
+    if version is None:
+        return Step(reason="torch is not installed")
+    if machine.get("torch_has_cuda") is False:
+        return Step(reason=f"torch {version} has no CUDA")
+    # DDP makes a few calls that go to NCCL, which refuses two ranks on one GPU.
+    ranks = f"--nproc-per-node={min(gpus, _MOST_DDP_RANKS)}"
+    launcher = (*_PYTHON, "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", ranks)
+    return Step(
+        (*launcher, "-m", "gpu_acceptance.ddp", "cuda"), "one GPU runs one rank" if gpus == 1 else None
+    )
