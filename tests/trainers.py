@@ -18,13 +18,14 @@ _ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
-    "PYTHONPATH": str(TESTS),
 }
 
 
 def isolated(command):
     settings = [f"{name}={value}" for name, value in _ENVIRONMENT.items()]
-    return ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "-", "env", *settings, *command]
+    # The path is extended there, since virtual GPUs may be put on it in between.
+    setup = 'ip link set lo up && PYTHONPATH="${PYTHONPATH:+$PYTHONPATH:}$0" exec "$@"'
+    return ["unshare", "-rn", "sh", "-c", setup, TESTS, "env", *settings, *command]
 
 
 def torchrun(ranks, *script, address="127.0.0.1", options=()):

@@ -12,6 +12,7 @@ from p2ptree.errors import Error, MismatchError, PeerError
 from p2ptree.runtime import Communicator, lifetime
 from p2ptree.runtime.cluster.machines import check_same, renumbered
 from p2ptree.runtime.cluster.membership import ClusterMembership
+from p2ptree.runtime.job import Departure
 from p2ptree.runtime.tables import HOST_CALL, Post
 from p2ptree.runtime.wording import OPENING, call_named
 from p2ptree.torch.work import Finished, Pending, Tensors
@@ -118,6 +119,17 @@ class Channel:
         """Raises what has gone wrong on the GPU so far."""
         if (gpu := self.member.gpu) and gpu.failed:
             self._run(self.comm.synchronize)
+
+    def look_for_deaths(self) -> None:
+        """For waits outside a call. Raising inside the membership passes the blame on to later ranks."""
+
+        def fail(gone: Departure) -> None:
+            with self.member:
+                raise PeerError(gone.reason, gone.blamed)
+
+        for gone in self.member._job.departures().values():
+            if gone.died:
+                self._run(partial(fail, gone))
 
     def drain(self) -> None:
         """Returns when the queued calls have run."""

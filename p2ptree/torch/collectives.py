@@ -107,13 +107,7 @@ class Collectives:
     def new_gloo(self, use: str) -> Any:
         """A Gloo backend of all ranks."""
         size = len(self.global_ranks)
-        return gloo.connect(self.store_for(use), self.rank, size, self.timeout_s, self._look_out)
-
-    def _look_out(self) -> None:
-        deaths = [gone for gone in self.cpu.member._job.departures().values() if gone.died]
-        if deaths:
-            numbers = [self.global_ranks[rank] for rank in self._roster.machines.neighbours]
-            raise renumbered(PeerError(deaths[0].reason, deaths[0].blamed), numbers)
+        return gloo.connect(self.store_for(use), self.rank, size, self.timeout_s, self.cpu.look_for_deaths)
 
     def channel_for(self, tensor: torch.Tensor) -> Channel:
         if not tensor.is_cuda:
@@ -123,7 +117,9 @@ class Collectives:
                 raise InputError("this process group has been destroyed; make a new one")
             # A rank that died since the group began would be missed only at the timeout of a new rendezvous.
             self.cpu.submit(partial(self.cpu.agree, "a first CUDA tensor"), [], blocking=True)
-            self.cuda = CudaChannel(self._open(tensor.get_device(), self._look_out), self.global_ranks)
+            self.cuda = CudaChannel(
+                self._open(tensor.get_device(), self.cpu.look_for_deaths), self.global_ranks
+            )
             lifetime.keep(self, self.cuda)
             Collectives.faulty_edge_found |= bool(self.cuda.member.gpu and self.cuda.member.gpu.faults)
         return self.cuda

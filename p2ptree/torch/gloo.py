@@ -18,6 +18,7 @@ from p2ptree.runtime.cluster.leaders import ALARM_TAG, Bytes, Transfer
 from p2ptree.torch.worker import Worker
 
 _LOOK_S = 0.02
+_DYING_S = 0.2  # a dying rank's sockets close one by one, and Gloo's may be first
 _FOR_EVER = timedelta(days=3650)
 _UNUSED_TAG = 1 << 20
 
@@ -40,9 +41,11 @@ def connect(store: Store, rank: int, size: int, timeout_s: float, look_out: Call
     try:
         backend = outcome.result(timeout=0)
     except Exception as error:
+        time.sleep(_DYING_S)
         look_out()
+        cause = str(error) or f"no answer in {timeout_s:g} s"
         raise PeerError(
-            f"Gloo could not connect the ranks ({str(error) or f'no answer in {timeout_s:g} s'}): one has died, "
+            f"Gloo could not connect the ranks ({cause}): one has died, "
             "or GLOO_SOCKET_IFNAME must name the network interface"
         ) from error
     thread.join()
@@ -98,7 +101,9 @@ class GlooNetwork:
         # Gloo has no abort, but a wait that times out closes every connection and so ends the other waits.
         for machine in {machine for machine, _ in self._waiters}:
             with suppress(RuntimeError):
-                self._backend.recv([torch.empty(1)], machine, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+                self._backend.recv([torch.empty(1, device="cpu")], machine, _UNUSED_TAG).wait(
+                    timedelta(milliseconds=1)
+                )
         for waiter in self._waiters.values():
             waiter.stop()
         self._backend = None

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from types import TracebackType
 from typing import Any, TypeVar
 
@@ -71,15 +71,10 @@ class ClusterMembership(Membership):
     def try_all_reduce(self, array: object, op: object) -> bool:
         return False
 
-    @contextmanager
-    def checking(self) -> Iterator[None]:
-        try:
-            yield
-        except InputError as error:
-            with suppress(MismatchError):
-                self.agree(f"a bad argument ({error})")
-            self._harmless = error
-            raise
+    def refuse(self, error: InputError) -> None:
+        with suppress(MismatchError):
+            self.agree(f"a bad argument ({error})")
+        self._harmless = error
 
     def announce_host_call(self, purpose: int, wait: bool) -> None:
         self.agree(call_named(Post(HOST_CALL, 0, 0, 0, purpose), ""))
