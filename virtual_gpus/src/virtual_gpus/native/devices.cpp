@@ -1,6 +1,7 @@
 // Enumeration, attributes, peer access and errors.
 #include "devices.h"
 
+#include <cuda.h>
 #include <pthread.h>
 #include <sys/resource.h>
 
@@ -21,6 +22,7 @@ namespace {
 constexpr int kPeerSlots = 8;
 thread_local int current_device = 0;
 bool forked_after_start = false;
+std::atomic<bool> has_context[kMaxGpus];
 
 std::vector<int> enumeration_order() {
   const char* order = getenv("CUDA_DEVICE_ORDER");
@@ -190,6 +192,7 @@ cudaError_t enter() {
 
 cudaError_t enter_context() {
   RETURN_IF_ERROR(enter());
+  has_context[current_gpu()] = true;
   while (gpus[current_gpu()].wedged) pause();
   return gpus[current_gpu()].sticky_error;
 }
@@ -247,7 +250,16 @@ cudaError_t cudaSetDevice(int device) {
   int gpu;
   RETURN_IF_ERROR(find_gpu(device, gpu));
   current_device = device;
+  has_context[gpu] = true;  // As from CUDA 12 on.
   return cudaSuccess;
+}
+
+CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned* flags, int* active) {
+  int gpu;
+  if (cudaError_t error = find_gpu(device, gpu)) return CUresult(error);
+  *flags = 0;
+  *active = has_context[gpu];
+  return CUDA_SUCCESS;
 }
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* result, int device) {

@@ -17,9 +17,6 @@ extern "C" {
 const char* cudaGetErrorName(cudaError_t error) { return error_text("error_name", error); }
 const char* cudaGetErrorString(cudaError_t error) { return error_text("error_text", error); }
 
-// CuPy calls this only to clear an error that it has already been given.
-cudaError_t cudaGetLastError() { return enter() ? enter() : gpus[current_gpu()].sticky_error.load(); }
-
 CUresult cuGetErrorName(CUresult error, const char** name) {
   *name = error_text("driver_error_name", error);
   return CUDA_SUCCESS;

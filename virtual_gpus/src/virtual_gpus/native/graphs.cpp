@@ -35,6 +35,7 @@ struct Executable {
 };
 
 auto& captures = *new std::vector<std::shared_ptr<Capture>>;
+thread_local cudaStreamCaptureMode thread_mode = cudaStreamCaptureModeGlobal;
 
 cudaError_t spoil(Capture& capture, cudaError_t error) {
   capture.spoiled = true;
@@ -90,10 +91,12 @@ cudaError_t check_no_capture_on(int gpu) {
 }
 
 cudaError_t check_unsafe_call() {
+  if (thread_mode == cudaStreamCaptureModeRelaxed) return cudaSuccess;
   std::lock_guard lock(stream_mutex);
   for (const auto& capture : captures) {
     bool own = capture->thread == std::this_thread::get_id();
-    if (capture->mode == cudaStreamCaptureModeGlobal || (own && capture->mode != cudaStreamCaptureModeRelaxed))
+    bool both_global = capture->mode == cudaStreamCaptureModeGlobal && thread_mode == cudaStreamCaptureModeGlobal;
+    if (both_global || (own && capture->mode != cudaStreamCaptureModeRelaxed))
       return spoil(*capture, cudaErrorStreamCaptureUnsupported);
   }
   return cudaSuccess;
@@ -173,6 +176,18 @@ cudaError_t cudaStreamIsCapturing(cudaStream_t handle, cudaStreamCaptureStatus* 
   *status = !stream->capture          ? cudaStreamCaptureStatusNone
             : stream->capture->spoiled ? cudaStreamCaptureStatusInvalidated
                                        : cudaStreamCaptureStatusActive;
+  return cudaSuccess;
+}
+
+// Only for a stream that is not capturing: a capture's graph cannot be looked into.
+cudaError_t cudaStreamGetCaptureInfo(cudaStream_t handle, cudaStreamCaptureStatus* status, unsigned long long*,
+                                     cudaGraph_t*, const cudaGraphNode_t**, const cudaGraphEdgeData**, size_t*) {
+  RETURN_IF_ERROR(cudaStreamIsCapturing(handle, status));
+  return *status == cudaStreamCaptureStatusNone ? cudaSuccess : cudaErrorNotSupported;
+}
+
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
+  std::swap(*mode, thread_mode);
   return cudaSuccess;
 }
 

@@ -208,6 +208,13 @@ cudaError_t cudaDeviceSynchronize() {
   return gpus[current_gpu()].sticky_error;
 }
 
+cudaError_t cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {
+  RETURN_IF_ERROR(enter_context());
+  if (least) *least = 0;
+  if (greatest) *greatest = kHighestPriority;
+  return cudaSuccess;
+}
+
 cudaError_t cudaStreamCreateWithPriority(cudaStream_t* handle, unsigned flags, int priority) {
   RETURN_IF_ERROR(enter_context());
   if (flags & ~cudaStreamNonBlocking) return cudaErrorInvalidValue;
@@ -299,6 +306,10 @@ cudaError_t cudaEventRecord(cudaEvent_t event_handle, cudaStream_t handle) {
   event->nodes = stream->capture_frontier;
   event->recorded = stream->capture ? nullptr : enqueue(stream, nullptr);
   return cudaSuccess;
+}
+
+cudaError_t cudaEventRecordWithFlags(cudaEvent_t event_handle, cudaStream_t handle, unsigned flags) {
+  return flags ? cudaErrorNotSupported : cudaEventRecord(event_handle, handle);
 }
 
 cudaError_t cudaStreamWaitEvent(cudaStream_t handle, cudaEvent_t event_handle, unsigned flags) {
