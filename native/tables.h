@@ -44,7 +44,7 @@ struct Status {
   u64 outcome;
   u64 awaited;  // after a timeout, one more than the rank at the end of a stalled link
   u64 heartbeat_ns;
-  u64 detached;   // it has let go of the other ranks' memory
+  u64 attached;   // it may hold other ranks' GPU memory
   u64 ready_for;  // a GPU that drives a display: the call that its host is waiting to launch
   char note[384];
 };

@@ -1,7 +1,7 @@
 # Sourced by the scripts beside it. Each `need_` function installs one thing into .venv, once.
 set -euo pipefail
 
-repo=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+repo=$(cd -P "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venv=$repo/.venv
 export PATH=$venv/bin:$PATH
 

@@ -155,7 +155,7 @@ def main() -> int:
             victim=choices.randrange(size),
             calls_before_aim=-1 if at_opening else choices.randrange(6),
             delay_s=choices.uniform(0, longest_delay_s),
-            timeout_s=30 if options.gpus else 3,
+            timeout_s=30 if options.gpus else 1.5 if at_opening else 30,
             gpus=options.gpus,
             seed=choices.getrandbits(32),
         )

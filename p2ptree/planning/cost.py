@@ -10,7 +10,7 @@ from p2ptree.planning.model import Edge, Plan, Via
 from p2ptree.planning.wires import Wires
 from p2ptree.topology import Topology
 
-# The runtime pipelines a tree in chunks of at most this size.
+# Assumed: about what a tree's slices move in one step, a chunk each, side by side.
 CHUNK_NBYTES = 512 * 1024
 
 # Assumed, not measured on p2ptree's kernel: NCCL 2.30's planning figures for a ring (tuning.cc). Its Simple

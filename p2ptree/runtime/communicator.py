@@ -111,7 +111,7 @@ class Communicator:
     def __exit__(
         self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None
     ) -> None:
-        lifetime.release(self._member, abandon=kind is not None)
+        lifetime.release(self._member, abandon=kind not in (None, SystemExit))
 
     def _call(self, collective: int, array: Any, op: object, root: object, stream: Any) -> None:
         member = self._member

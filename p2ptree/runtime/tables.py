@@ -31,7 +31,7 @@ class Status(Structure):
     _fields_ = (
         ("posts", c_uint64 * 2 * 2),
         ("locations", c_uint64 * 2 * 2),
-        *_words("finished waited_ns abort_from outcome awaited heartbeat_ns detached ready_for"),
+        *_words("finished waited_ns abort_from outcome awaited heartbeat_ns attached ready_for"),
         ("note", c_char * 384),
     )
 

@@ -69,7 +69,6 @@ class Fabric:
         self.scratch: dict[int, DeviceMemory] = {}
         self.launchers: list[Launcher] = []
         self._owned, self._borrowed = ExitStack(), ExitStack()
-        self._exported = False
         self._dead: set[int] = set()
         try:
             self._allocate()
@@ -108,7 +107,7 @@ class Fabric:
         """Where each local rank sees each region that it needs, and the regions that it cannot reach."""
         process = f"{_PROCESS_SALT}-{os.getpid()}"
         own = [_Export(rank, process, s.gpu, s.address, self._export(s)) for rank, s in self.scratch.items()]
-        self._exported = True
+        self._mark_attached(True)
         exports = {export.rank: export for some in self.group.gather(own, list[_Export]) for export in some}
         bases: dict[int, dict[int, int]] = {}
         refused = []
@@ -155,25 +154,30 @@ class Fabric:
         for rank in self.group.gpus:
             self.board.abort(rank)
 
+    def _mark_attached(self, attached: bool) -> None:
+        for rank in self.group.gpus:
+            self.board.statuses[rank].attached = attached
+
     def close(self) -> None:
         """This process's kernels must have ended. Its peers' may still be sending it credits."""
         self._borrowed.close()
-        for rank in self.group.gpus:
-            self.board.statuses[rank].detached = 1
-        if self._exported and self.layout.peers and not pause_until(self._peers_let_go, _DETACH_GRACE_S):
+        self._mark_attached(False)
+        if self.layout.peers and not pause_until(self._peers_let_go, _DETACH_GRACE_S):
             _parked.append(self)
         else:
             self._owned.close()
-        for parked in [fabric for fabric in _parked if fabric._all_detached()]:
+        for parked in [fabric for fabric in _parked if fabric._none_attached()]:
             _parked.remove(parked)
             parked._owned.close()
 
     def _peers_let_go(self) -> bool:
         self._dead = {rank for rank, departure in self.group.departures().items() if departure.died}
-        return self._all_detached()
+        return self._none_attached()
 
-    def _all_detached(self) -> bool:
-        return all(status.detached or rank in self._dead for rank, status in enumerate(self.board.statuses))
+    def _none_attached(self) -> bool:
+        return all(
+            rank in self._dead or not status.attached for rank, status in enumerate(self.board.statuses)
+        )
 
 
 def _on(gpu: int, release: Callable[[int], None], address: int) -> None:

@@ -1,0 +1,126 @@
+"""What a release promises, and the order of its layers. A change here must be deliberate."""
+
+import ast
+import inspect
+import subprocess
+import sys
+
+import pytest
+from support import REPO
+
+import p2ptree
+
+SIGNATURES = """
+probe(p2p_level=None, *, passive=False)
+load(*sources, gpu=None, p2p_level=None)
+parse(text, gpu=None, p2p_level=None)
+machine(name)
+plan(topology, devices=None, algorithm='auto', nbytes=None, hybrid=False)
+load_plan(path, topology=None)
+all_reduce(arrays, op='sum', topology=None)
+Reducer(topology=None, devices=None, algorithm='auto', timeout=600, plan=None, verify=True)
+Reducer.all_reduce(self, arrays, op='sum', out=None, streams=None)
+Reducer.reduce(self, arrays, op='sum', out=None, streams=None, *, root=0)
+Reducer.broadcast(self, arrays, root=0, out=None, streams=None)
+Reducer.average(self, lists)
+Reducer.plan_for(self, nbytes=None)
+Reducer.synchronize(self)
+Reducer.close(self)
+Communicator(name, rank, size, device=None, timeout=600)
+Communicator.all_reduce(self, array, op='sum', *, stream=None)
+Communicator.reduce(self, array, op='sum', *, root=0, stream=None)
+Communicator.broadcast(self, array, root=0, *, stream=None)
+Communicator.barrier(self)
+Communicator.average(self, arrays)
+Communicator.empty(self, shape, dtype='float32')
+Communicator.synchronize(self)
+Communicator.close(self)
+""".split("\n")[1:-1]
+
+
+def public_names(thing):
+    return sorted(name for name in dir(thing) if not name.startswith("_"))
+
+
+def test_the_public_names():
+    functions = {line.split("(")[0] for line in SIGNATURES}
+    values = {"Error", "InputError", "MismatchError", "PeerError", "Plan", "Topology"}
+    assert set(p2ptree.__all__) == values | {name for name in functions if "." not in name}
+    assert public_names(p2ptree) == sorted([*p2ptree.__all__, "mpi", "testing", "torch"])
+    for owner in ("Reducer", "Communicator"):
+        methods = [name.removeprefix(f"{owner}.") for name in functions if name.startswith(f"{owner}.")]
+        assert public_names(getattr(p2ptree, owner)) == sorted(methods)
+
+
+@pytest.mark.parametrize("expected", SIGNATURES)
+def test_a_signature(expected):
+    name, thing = expected.split("(")[0], p2ptree
+    for part in name.split("."):
+        thing = getattr(thing, part)
+    bare = [p.replace(annotation=p.empty) for p in inspect.signature(thing).parameters.values()]
+    assert f"{name}{inspect.Signature(bare)}" == expected
+
+
+def python_prints(source):
+    result = subprocess.run([sys.executable, "-c", source], capture_output=True, text=True, timeout=120)
+    assert result.returncode == 0, result.stderr
+    return result.stdout.split()
+
+
+def test_the_adapters_names():
+    source = "import mpi4py; mpi4py.rc.initialize = False; import pytest, p2ptree as p; "
+    assert python_prints(source + "print(*p.torch.__all__, *p.mpi.__all__, *p.testing.__all__)") == [
+        *("HookState", "allreduce_hook"),
+        "communicator",
+        *("assert_all_reduces", "assert_trains_like_one_device", "topologies"),
+        *("reducer", "topology"),  # fixtures
+    ]
+
+
+@pytest.mark.parametrize(
+    ("work", "unwanted"),
+    [
+        ("import p2ptree", "cupy torch numpy networkx p2ptree._native"),
+        ("import p2ptree.cli as c; c.run(['report', 'dgx1-v100', '--json'])", "cupy torch p2ptree._native"),
+        ("import p2ptree, numpy; p2ptree.all_reduce([numpy.ones(3)])", "cupy torch"),
+        ("import torch; assert 'p2ptree' in torch.distributed.Backend.backend_list", "p2ptree cupy"),
+    ],
+)
+def test_work_loads_only_what_it_needs(work, unwanted):
+    source = f"{work}; import sys; print('loaded:', *set({unwanted.split()}) & set(sys.modules))"
+    assert python_prints(source)[-1] == "loaded:"
+
+
+LAYERS = [
+    {"errors"},
+    {"topology"},
+    {"planning"},
+    {"runtime", "_native"},
+    {"report", "doctor", "trials"},
+    {"torch", "mpi", "testing"},
+    {"cli"},
+    {"__main__"},
+]
+
+
+def imports_of(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{path} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_imports_run_one_way():
+    height = {part: index for index, layer in enumerate(LAYERS) for part in layer}
+    checked = 0
+    for path in set((REPO / "p2ptree").rglob("*.py")) - {REPO / "p2ptree/__init__.py"}:
+        own = path.relative_to(REPO / "p2ptree").parts[0].removesuffix(".py")
+        for imported in imports_of(path):
+            package, part, *_ = f"{imported}.".split(".")
+            assert package != "virtual_gpus", path
+            if package == "p2ptree":
+                assert height[part] <= height[own], f"{path} imports {imported}"
+                checked += 1
+    assert checked > 100
