@@ -181,7 +181,10 @@ def test_importing_torch_registers_the_name_and_loads_nothing_else():
 
 @pytest.mark.parametrize("adapter", ["torch", "mpi"])
 def test_a_missing_library_names_the_extra(adapter):
-    hidden = "import sys; sys.modules.update(torch=None, mpi4py=None); import _p2ptree_torch_entry as entry; entry.register()"
+    hidden = (
+        "import sys; sys.modules.update(torch=None, mpi4py=None)\n"
+        "import _p2ptree_torch_entry as entry; entry.register()"
+    )
     assert f"pip install 'p2ptree[{adapter}]'" in python(f"{hidden}; import p2ptree.{adapter}").stderr
 
 
