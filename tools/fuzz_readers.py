@@ -14,10 +14,11 @@ import time
 import traceback
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 
 from p2ptree import InputError
-from p2ptree.topology import parse
+from p2ptree.topology import Topology, parse
 
 FIXTURES = Path(__file__).resolve().parent.parent / "tests/topology/fixtures"
 READERS = ("matrix", "p2p", "list", "nvlink", "p2pbw", "simplep2p", "nccl", "topology")
@@ -78,11 +79,16 @@ def outcome_of(data: bytes) -> str:
     except InputError as error:
         assert str(error).isprintable(), "the message holds a control character"
         return "refused"
+    check(topology)
+    return "read"
+
+
+@lru_cache(maxsize=4096)  # most mutations that are read give a topology that has been seen
+def check(topology: Topology) -> None:
     assert all(text.isprintable() for text in (*topology.notes, *(gpu.name or "" for gpu in topology.gpus)))
     assert topology.socket_bytes_per_s > 0
     assert all(topology.pcie_bytes_per_s(device) > 0 for device in topology.devices)
     assert parse(json.dumps(topology.to_dict())) == topology, "saving changed the topology"
-    return "read"
 
 
 def fuzz(readers: list[str], count: int, seed: int, seconds: float | None = None) -> dict[str, Tally]:
