@@ -21,7 +21,8 @@ try:
     from mpi4py import MPI
 except ModuleNotFoundError as missing:
     raise ModuleNotFoundError(
-        "p2ptree.mpi needs mpi4py and an MPI: pip install 'p2ptree[mpi]'", name=missing.name
+        "p2ptree.mpi needs mpi4py and an MPI. Install p2ptree with its mpi extra: pip install '.[mpi]'",
+        name=missing.name,
     ) from None
 
 __all__ = ["communicator"]

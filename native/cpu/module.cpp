@@ -61,7 +61,8 @@ Lookout lookout_of(nb::handle callable) {
 }
 
 u32 run_rank(Rank& rank, const Call& call, nb::handle lookout) {
-  const Location location = rank.locate(call.input, call.bytes);  // the GIL guards the segments
+  const bool in_place = !call.output || call.output == call.input;
+  const Location location = in_place ? rank.locate(call.input, call.bytes) : Location{};  // the GIL guards segments
   const nb::gil_scoped_release unlocked;
   return rank.run(call, location, lookout_of(lookout));
 }

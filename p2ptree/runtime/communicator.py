@@ -136,7 +136,7 @@ class Communicator:
 
     def _all_entries(self, views: Sequence[View | None]) -> list[list[Entry | None]]:
         """Each rank's entries. Usually they are the same, which a digest shows more cheaply."""
-        entries, gather = averaging.entries_of(views), self._member.host.gather
+        entries, gather = averaging.entries_of(views), self._member.gather
         digest = hashlib.blake2b(msgspec.msgpack.encode(entries), digest_size=16).digest()
         if len(set(gather(digest, bytes, AVERAGE))) == 1:
             return [entries]

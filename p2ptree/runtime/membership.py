@@ -5,7 +5,7 @@ import threading
 import weakref
 from contextlib import ExitStack, suppress
 from types import TracebackType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from p2ptree.errors import Error, InputError, MismatchError, PeerError
 from p2ptree.runtime import settings
@@ -20,6 +20,7 @@ from p2ptree.runtime.wording import USER, ladder_named
 if TYPE_CHECKING:
     from p2ptree.runtime.cuda.engine import CudaEngine
 
+T = TypeVar("T")
 _everywhere: "weakref.WeakSet[Membership]" = weakref.WeakSet()
 
 
@@ -143,6 +144,10 @@ class Membership:
         """Ranks with GPUs agree on every call there. Else a host array and a GPU array would never meet."""
         if self.gpu:
             self._post(HOST_CALL, purpose, wait)
+
+    def gather(self, value: T, value_type: type[T], purpose: int) -> list[T]:
+        """Every rank's value."""
+        return self.host.gather(value, value_type, purpose)
 
     def barrier(self) -> None:
         self._post(BARRIER, USER, wait=True)

@@ -17,8 +17,13 @@ from p2ptree.runtime.tables import (
 )
 
 # An allreduce has no root, so that field tells our own exchanges from a user's call of the same size.
-USER, OPENING, EMPTY, AVERAGE = range(4)
-_PURPOSES = {OPENING: "its opening", EMPTY: "empty", AVERAGE: "average"}
+USER, OPENING, EMPTY, AVERAGE, HANDED_ON = range(5)
+_PURPOSES = {
+    OPENING: "its opening",
+    EMPTY: "empty",
+    AVERAGE: "average",
+    HANDED_ON: "several tensors, or a type or op for Gloo or NCCL",
+}
 
 
 def ranks_named(ranks: Iterable[int]) -> str:

@@ -3,7 +3,10 @@
 from importlib.util import find_spec
 
 if find_spec("torch") is None:
-    raise ModuleNotFoundError("p2ptree.torch needs PyTorch: pip install 'p2ptree[torch]'", name="torch")
+    raise ModuleNotFoundError(
+        "p2ptree.torch needs PyTorch. Install p2ptree with its torch extra: pip install '.[torch]'",
+        name="torch",
+    )
 
 from _p2ptree_torch_entry import register
 from p2ptree.torch.hook import HookState, allreduce_hook

@@ -13,15 +13,11 @@ from p2ptree.runtime import Communicator, lifetime
 from p2ptree.runtime.cluster.machines import check_same, renumbered
 from p2ptree.runtime.cluster.membership import ClusterMembership
 from p2ptree.runtime.job import Departure
-from p2ptree.runtime.tables import HOST_CALL, Post
-from p2ptree.runtime.wording import OPENING, call_named
+from p2ptree.runtime.wording import HANDED_ON
 from p2ptree.torch.work import Finished, Pending, Tensors
 from p2ptree.torch.worker import Worker
 
 Job = Callable[[], object]
-
-# Once a communicator is open, no user's call can be taken for this one. `agree` borrows it.
-_AGREEMENT_WORDS = call_named(Post(HOST_CALL, 0, 0, 0, OPENING), "")
 
 
 class Channel:
@@ -99,10 +95,6 @@ class Channel:
         return error
 
     def _for_user(self, error: Error) -> Error:
-        if isinstance(error, MismatchError):
-            error = MismatchError(
-                str(error).replace(_AGREEMENT_WORDS, "several tensors, or a type or op for Gloo or NCCL")
-            )
         return renumbered(error, self._global_ranks)
 
     def agree(self, call: str, wait: bool = True) -> None:
@@ -111,9 +103,9 @@ class Channel:
             if self._cluster:
                 self._cluster.agree(call)
             elif self.member.gpu:
-                self.member.announce_host_call(OPENING, wait)
+                self.member.announce_host_call(HANDED_ON, wait)
             else:
-                check_same(self.member.host.gather(call, str, OPENING))
+                check_same(self.member.gather(call, str, HANDED_ON))
 
     def check(self) -> None:
         """Raises what has gone wrong on the GPU so far."""

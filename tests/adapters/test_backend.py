@@ -185,7 +185,7 @@ def test_a_missing_library_names_the_extra(adapter):
         "import sys; sys.modules.update(torch=None, mpi4py=None)\n"
         "import _p2ptree_torch_entry as entry; entry.register()"
     )
-    assert f"pip install 'p2ptree[{adapter}]'" in python(f"{hidden}; import p2ptree.{adapter}").stderr
+    assert f"pip install '.[{adapter}]'" in python(f"{hidden}; import p2ptree.{adapter}").stderr
 
 
 def test_a_fault_turns_nccls_peer_access_off_or_says_that_it_is_too_late(monkeypatch):

@@ -1,20 +1,12 @@
 """A Communicator for a job whose ranks may be on any number of machines."""
 
-import hashlib
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable
 
-import msgspec
-import numpy as np
-from numpy.typing import NDArray
-
-from p2ptree.runtime import arguments, averaging, lifetime
-from p2ptree.runtime.averaging import Entry
+from p2ptree.runtime import arguments, lifetime
 from p2ptree.runtime.cluster.leaders import Network
 from p2ptree.runtime.cluster.machines import Machines
 from p2ptree.runtime.cluster.membership import ClusterMembership
 from p2ptree.runtime.communicator import Communicator
-from p2ptree.runtime.views import View
 
 
 def open_communicator(
@@ -35,14 +27,3 @@ class _Cluster(Communicator):
     def __init__(self, member: ClusterMembership, machines: Machines, device: int | None) -> None:
         self.rank, self.size, self.device, self._member = machines.rank, machines.size, device, member
         lifetime.keep(self, member)
-
-    def empty(self, shape: int | Iterable[int], dtype: Any = "float32") -> NDArray[Any]:
-        """An ordinary array: shared ones are reduced where they lie, and a leader needs its sum elsewhere."""
-        return np.zeros_like(super().empty(shape, dtype))
-
-    def _all_entries(self, views: Sequence[View | None]) -> list[list[Entry | None]]:
-        entries = averaging.entries_of(views)
-        digest = hashlib.blake2b(msgspec.msgpack.encode(entries), digest_size=16).digest()
-        if len(set(self._member.gather(digest, bytes))) == 1:
-            return [entries]
-        return self._member.gather(entries, list[Entry | None])

@@ -6,7 +6,6 @@ from contextlib import suppress
 from types import TracebackType
 from typing import Any, TypeVar
 
-import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -14,12 +13,13 @@ from p2ptree.errors import Error, InputError, MismatchError, PeerError
 from p2ptree.runtime.cluster.crossing import PIECE_BYTES, SLOTS, Crossing, local_op
 from p2ptree.runtime.cluster.leaders import ALARM_BYTES, Alarm, Bytes, Leaders, Lost, Network, grace_s
 from p2ptree.runtime.cluster.machines import Machines, check_same, renumbered
+from p2ptree.runtime.gathering import gather
 from p2ptree.runtime.membership import Membership
 from p2ptree.runtime.messages import Call
 from p2ptree.runtime.packing import packed
 from p2ptree.runtime.tables import ALL_REDUCE, BROADCAST, HOST_CALL, MAX, REDUCE, SUM, TYPES, Post
 from p2ptree.runtime.views import View, view_of, window
-from p2ptree.runtime.wording import call_named
+from p2ptree.runtime.wording import USER, call_named
 
 T = TypeVar("T")
 _BYTE = np.dtype(np.uint8)
@@ -107,16 +107,12 @@ class ClusterMembership(Membership):
         if highest != -minus_lowest:
             check_same(self.gather(call.encode(errors="replace").decode(), str))
 
-    def gather(self, value: T, value_type: type[T]) -> list[T]:
-        """Every rank's value. The ranks must have agreed on this call."""
-        data = np.frombuffer(msgspec.msgpack.encode(value), np.uint8)
-        ends = np.zeros(self._machines.size + 1, np.int64)
-        ends[self._machines.rank + 1 :] = data.size
-        joined = np.zeros(self._combined(ends, SUM)[-1], np.uint8)
-        parts = np.split(joined, ends[1:-1])
-        parts[self._machines.rank][:] = data
-        self._combined(joined, SUM)
-        return [msgspec.msgpack.decode(part.tobytes(), type=value_type) for part in parts]
+    def gather(self, value: T, value_type: type[T], purpose: int = USER) -> list[T]:
+        """The ranks must have agreed on this call, so its purpose need not travel."""
+        machines = self._machines
+        return gather(
+            value, value_type, machines.rank, machines.size, lambda array: self._combined(array, SUM)
+        )
 
     def _combined(self, array: NDArray[Any], op: int) -> NDArray[Any]:
         self._pass(ALL_REDUCE, op, 0, view_of(array, "the array"), True, None)

@@ -7,7 +7,6 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -15,17 +14,17 @@ from p2ptree import _native
 from p2ptree.planning import Rung
 from p2ptree.runtime.board import Board
 from p2ptree.runtime.cpu.plans import forests_of
+from p2ptree.runtime.gathering import gather
 from p2ptree.runtime.job import Job, whole_pages
 from p2ptree.runtime.lanes import compile_rung, limits_of
 from p2ptree.runtime.layout import HOST, Layout, Tuning
 from p2ptree.runtime.messages import Call
-from p2ptree.runtime.tables import ALL_REDUCE, MISMATCH, SUM, TYPE_NAMES, last_finished
-from p2ptree.runtime.views import window
+from p2ptree.runtime.tables import ALL_REDUCE, MISMATCH, SUM, last_finished
+from p2ptree.runtime.views import view_of, window
 from p2ptree.runtime.wording import EMPTY
 
 # A chunk is still in the second-level cache when it is summed. docs/performance.md has the measurements.
 TUNING = Tuning(workers=1, least_chunk_bytes=16 << 10, slot_bytes=64 << 10, ring_budget_bytes=12 << 20)
-_INT64, _UINT8 = TYPE_NAMES.index("int64"), TYPE_NAMES.index("uint8")
 
 T = TypeVar("T")
 
@@ -73,20 +72,14 @@ class RankEngine:
                 raise error
         raise self.board.loss(job.rank, job.departures(), job.timeout_s)
 
-    def _sum(self, array: NDArray[Any], type_: int, purpose: int) -> None:
-        self.run((ALL_REDUCE, array.nbytes, type_, SUM, purpose), [array.ctypes.data], [array.ctypes.data])
-
     def gather(self, value: T, value_type: type[T], purpose: int) -> list[T]:
         """Every rank's value."""
-        data = np.frombuffer(msgspec.msgpack.encode(value), np.uint8)
-        ends = np.zeros(self._job.size + 1, np.int64)
-        ends[self._job.rank + 1 :] = data.size
-        self._sum(ends, _INT64, purpose)
-        joined = np.zeros(ends[-1], np.uint8)
-        parts = np.split(joined, ends[1:-1])
-        parts[self._job.rank][:] = data
-        self._sum(joined, _UINT8, purpose)
-        return [msgspec.msgpack.decode(part.tobytes(), type=value_type) for part in parts]
+
+        def add_up(array: NDArray[Any]) -> None:
+            view = view_of(array, "the array")
+            self.run((ALL_REDUCE, view.nbytes, view.type, SUM, purpose), [view.address], [view.address])
+
+        return gather(value, value_type, self._job.rank, self._job.size, add_up)
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
         part_bytes = whole_pages(max(self.gather(math.prod(shape) * dtype.itemsize, int, EMPTY)))
