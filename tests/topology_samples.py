@@ -1,5 +1,6 @@
 """What the tests of the topology layer share: fixtures, kinds of damage, and views of a Topology."""
 
+import json
 from pathlib import Path
 
 FIXTURES = Path(__file__).parent / "topology" / "fixtures"
@@ -31,6 +32,15 @@ DAMAGE = {
     "quoted mail": _each_line(lambda line: "> > " + line),
     "log prefix": _each_line(lambda line: "2026-01-02 10:11:12,345 INFO [rank 0] " + line),
     "host prefix": _each_line(lambda line: "gpu07: " + line),
+    "compose prefix": _each_line(lambda line: "gpu7 | " + line),
+    "mpirun prefix": _each_line(lambda line: "[1,0]<stdout>:" + line),
+    "grep prefix": _each_line(lambda line: "job.log:12:" + line),
+    "diff": _each_line(lambda line: "+" + line),
+    "cat -A": lambda text: text.replace("\t", "^I").replace("\n", "^M$\n"),
+    "syslog": lambda text: text.replace("\t", "#011").replace("\n", "#012").replace("\x1b", "#033"),
+    "Markdown line breaks": _each_line(lambda line: line + "\\"),
+    "JSON string": lambda text: json.dumps({"stdout": text.expandtabs()}, ensure_ascii=False),
+    "notebook": lambda text: json.dumps(text.splitlines(keepends=True), indent=1, ensure_ascii=False),
     "spaces for tabs": str.expandtabs,
     "non-breaking spaces": lambda text: text.expandtabs().replace(" ", "\xa0"),
     "HTML": lambda text: (

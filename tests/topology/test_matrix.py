@@ -131,3 +131,14 @@ def test_models_count_only_if_they_fit_the_matrix(line):
 def test_switch_on_the_card_means_one_board():
     topology = parse(matrix_text(["X PSB PHB", "PSB X PHB", "PHB PHB X"]))
     assert [gpu.board for gpu in topology.gpus] == [0, 0, None]
+
+
+def test_log_line_between_rows_is_not_a_header():
+    text = matrix_text(FOUR).replace("\nGPU2", "\nrank 3 is using GPU 3\nGPU2")
+    assert label_rows(parse(text)) == FOUR
+
+
+def test_diff_of_two_matrices_is_refused():
+    text = "\tGPU0\tGPU1\n-GPU0\tX\tPHB\n-GPU1\tPHB\tX\n+GPU0\tX\tNV4\n+GPU1\tNV4\tX\n"
+    with pytest.raises(InputError, match="two different matrices"):
+        parse(text)

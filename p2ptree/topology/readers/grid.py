@@ -15,6 +15,8 @@ STATUSES = frozenset({"OK", "U", *REFUSALS})
 
 _MARKUP = re.compile(r"</?[A-Z][^<>]{0,200}>")
 _SPACED_GPU = re.compile(r"\bGPU (?=[0-9]{1,4}(?![\w:,.-]))")
+# Where a prefix touches a row's name: a diff's sign, or the colon of grep or mpirun.
+_END_OF_PREFIX = re.compile(r"(?:^[+-]|:)(?=(?:GPU|NIC)[0-9]{1,4}\s)")
 _COMMA_SEPARATED = re.compile(r'(?:GPU[0-9]{1,4}|X)"? {0,8}, {0,8}"? {0,8}[A-Z]')
 _TOKEN = re.compile(r"[^\s;|\"'`*\u2500-\u257f\u2192]+")
 _GPU = re.compile(r"GPU([0-9]{1,4})")
@@ -33,6 +35,10 @@ class Grid:
     rows: dict[int, list[str]] = field(default_factory=dict)  # a GPU's cells, then whatever follows them
     nic_rows: int = 0
     has_affinity: bool = False
+
+    @property
+    def lacks_rows(self) -> bool:
+        return not self.rows.keys() >= set(self.columns)
 
 
 def is_cell(token: str) -> bool:
@@ -54,7 +60,7 @@ def grids(lines: Sequence[str]) -> Iterator[Grid]:
 
 
 def _tokens(line: str) -> list[str]:
-    line = _SPACED_GPU.sub("GPU", _MARKUP.sub(" ", line))
+    line = _SPACED_GPU.sub("GPU", _END_OF_PREFIX.sub(" ", _MARKUP.sub(" ", line)))
     if _COMMA_SEPARATED.search(line) and len(line) < csv.field_size_limit():
         line = " ".join(next(csv.reader([line], skipinitialspace=True)))
     tokens: list[str] = []
@@ -80,7 +86,8 @@ def _starts_row(tokens: Sequence[str], position: int) -> bool:
     for after in range(position + 1, len(tokens)):
         token = tokens[after]
         if token == "X" or (after == position + 1 and is_cell(token)):
-            return "AFFINITY" not in tokens[after + 1 : after + 2]  # "Node Affinity" is a heading
+            # "Node Affinity" is a heading, and "X = Self" is the legend.
+            return {"AFFINITY", "="}.isdisjoint(tokens[after + 1 : after + 2])
         if _GPU.fullmatch(token) or _NIC.fullmatch(token) or not _WORD.fullmatch(token):
             break
     return False
@@ -142,11 +149,11 @@ class _Finder:
         """Takes what precedes a line's rows: a header, the rest of a wrapped line, or noise."""
         columns, after = _longest_run(tokens)
         was_in_header, self.in_header = self.in_header, False
+        # A lone name heads a table of one GPU, unless it ends a log line between another table's rows.
+        alone = not (after or before_row or (self.grid.rows and self.grid.lacks_rows))
         if columns and was_in_header and columns[0] == self.grid.columns[-1] + 1:
             self.grid.columns += columns
-        elif len(columns) > 1 or (
-            columns and (after == "CPU" or _NIC.fullmatch(after) or not (after or before_row))
-        ):
+        elif len(columns) > 1 or (columns and (after == "CPU" or _NIC.fullmatch(after) or alone)):
             yield from self.start(columns)
         else:
             if self.open_row is not None and not before_row:
@@ -167,7 +174,7 @@ class _Finder:
             self.grid.nic_rows += 1
             return
         index = int(match[1])
-        whole = bool(self.grid.columns) and self.grid.rows.keys() >= set(self.grid.columns)
+        whole = bool(self.grid.columns) and not self.grid.lacks_rows
         if (whole or not self.grid.columns) and "X" not in cells:
             return  # a sentence such as "GPU1 OK"
         if index in self.grid.rows:

@@ -8,10 +8,13 @@ from p2ptree.topology.wording import printable
 
 # A colour code, with its escape character intact, spelled out or lost.
 _COLOUR = re.compile(
-    r"\x1b\[[0-9;?]{0,30}[A-Za-z]|\x1b\(B|(?:\^\[|\\x1b|\\033|\\u001b|\\e|ESC|[\u241b\u2190\ufffd?])?\[[0-9;]{1,12}m",
+    r"\x1b\[[0-9;?]{0,30}[A-Za-z]|\x1b\(B|(?:\^\[|\\x1b|\\033|\\u001b|\\e|#033|ESC|[\u241b\u2190\ufffd?])?\[[0-9;]{1,12}m",
     re.IGNORECASE,
 )
-_ESCAPED_TAB = re.compile(r"\\t(?:GPU| X)", re.IGNORECASE)
+# Tabs and line ends as strings in JSON or Python, `cat -A` and syslog spell them out.
+_SPELLED_TAB = re.compile(r"\\{1,2}t|\^I|#011")
+_SPELLED_LINE_END = re.compile(r'\\{1,2}[rn](?:",?)?|\^M\$?|#01[25]|[$\\](?=[\r\n]|\Z)')
+_SERVICE_PREFIX = re.compile(r"[\w.-]{1,80} {1,80}\|")  # as `docker compose` writes; the name may be gpu7
 _CELL_BREAK = re.compile(r"</t[dh]>\s{0,80}(?:<t[dh]\b[^<>]{0,200}>)?", re.IGNORECASE)
 _LINE_BREAK = re.compile(r"<br ?/?>|</(?:p|tr|div|li)>", re.IGNORECASE)
 _ENTITY = re.compile(r"&#?[0-9A-Za-z]{1,8};")
@@ -21,13 +24,16 @@ _MIXED_CASE = "GeForce Tesla Quadro Ti Ada Generation Blackwell Server Workstati
 
 
 def clean_lines(text: str) -> list[str]:
-    """The lines that are not blank. Prefixes stay: each reader looks for its own patterns within a line."""
-    if _ESCAPED_TAB.search(text):  # a string as JSON or Python prints it
-        text = text.replace("\\t", "\t").replace("\\r", "\r").replace("\\n", "\n")
+    """The lines that are not blank. Most prefixes stay: each reader finds its patterns within a line."""
+    text = _SPELLED_LINE_END.sub("\n", _SPELLED_TAB.sub("\t", text))
     text = _LINE_BREAK.sub("\n", _CELL_BREAK.sub("\t", text))
     text = _ENTITY.sub(lambda entity: html.unescape(entity[0]), text)
     text = _SPACE.sub(" ", _INVISIBLE.sub("", _COLOUR.sub("", text)))
-    return [line for line in unicodedata.normalize("NFKC", text).splitlines() if line and not line.isspace()]
+    lines = [line for line in unicodedata.normalize("NFKC", text).splitlines() if line and not line.isspace()]
+    prefix = _SERVICE_PREFIX.match(lines[0]) if len(lines) > 1 else None
+    if prefix is None or not all(line.startswith(prefix[0]) for line in lines):
+        return lines
+    return [rest for line in lines if (rest := line[prefix.end() :]).strip()]
 
 
 def model_name(text: str) -> str | None:
