@@ -69,6 +69,15 @@ class _Advisor:
         if any(Wire(f"gpu{device}", topology.gpu(device).above[-1]).undirected() in full for device in slow):
             cause = f"{_have(slow)} only {slowest / 1e9:.3g} GB/s of PCIe, against {fastest / 1e9:.3g}"
             yield sorted(set(devices) - slow), cause
+        speed = dict.fromkeys(devices, 0.0)
+        for pair in self.pairs:
+            for end in (pair.a, pair.b) if pair.p2p else ():
+                speed[end] += topology.nvlink_bytes_per_s(pair.a, pair.b)
+        slowest = min(speed.values())
+        slow = {device for device in devices if speed[device] == slowest}
+        if any(Wire(f"gpu{a}", f"gpu{b}").undirected() in full for a in slow for b in devices):
+            cause = f"{_have(slow)} only {slowest / 1e9:.3g} GB/s of NVLink to the others"
+            yield sorted(set(devices) - slow), cause
 
     def fewer_gpus(self) -> Iterator[str]:
         count = len(self.devices)

@@ -96,3 +96,9 @@ def test_advice_offers_better_gpus_and_options():
 
 def test_no_advice_where_nothing_helps():
     assert advise(machine("rtx4090x4")) == advise(DGX, [2]) == advise(DGX, hybrid=True) == []
+
+
+def test_advice_names_the_gpu_with_the_fewest_nvlinks():
+    assert advise(machine("dgx1-v100"), [0, 1, 4])[0] == (
+        "GPU 1 has only 20 GB/s of NVLink to the others: 0,4 alone reduce 2.0 times as fast."
+    )
