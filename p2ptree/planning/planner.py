@@ -28,6 +28,7 @@ from p2ptree.planning.pairing import pairing_tree
 from p2ptree.planning.peers import peer_graph
 from p2ptree.planning.wires import Wires
 from p2ptree.topology import Topology
+from p2ptree.topology.model import distinct_devices
 
 ALGORITHMS = ("auto", "pairing", "forest")
 MAX_RUNGS = 4
@@ -89,19 +90,11 @@ def chosen_devices(topology: Topology, devices: Iterable[int] | None) -> tuple[i
         raise InputError(f"topology is a {type(topology).__name__}; get one from load, machine or probe")
     if isinstance(devices, str) or not isinstance(devices, Iterable | None):
         raise InputError(f"devices is {devices!r}; give a list of GPU numbers, such as [0, 1]")
-    known = set(topology.devices)
-    listed = ",".join(map(str, topology.devices))
-    chosen: dict[int, None] = {}
-    for entry in topology.devices if devices is None else devices:
-        device = whole_number(entry, "a device")
-        if device not in known:
-            raise InputError(f"this machine has no GPU {device}; choose among {listed}")
-        if device in chosen:
-            raise InputError(f"GPU {device} is listed twice; list each device once")
-        chosen[device] = None
-    if not 1 <= len(chosen) <= MAX_DEVICES:
-        raise InputError(f"{len(chosen)} devices were chosen; choose 1 to {MAX_DEVICES} among {listed}")
-    return tuple(chosen)
+    entries = topology.devices if devices is None else devices
+    chosen = distinct_devices(topology, (whole_number(entry, "a device") for entry in entries))
+    if len(chosen) > MAX_DEVICES:
+        raise InputError(f"{len(chosen)} devices were chosen; choose 1 to {MAX_DEVICES}")
+    return chosen
 
 
 class Planner:

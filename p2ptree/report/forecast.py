@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from p2ptree.planning import Plan, Rung, advise, ladder
-from p2ptree.planning.cost import Timing
+from p2ptree.planning.cost import predict_s
 from p2ptree.planning.wires import Wires
 from p2ptree.report import explanation, words
 from p2ptree.topology import Topology
@@ -63,7 +63,7 @@ def forecast(
     predictions = []
     for size in sizes:
         chosen = _plan_for(rungs, size)
-        predictions.append(Prediction(size, float(Timing(wires, chosen).seconds([size])[0]), chosen))
+        predictions.append(Prediction(size, predict_s(machine, chosen, size), chosen))
     advice = advise(machine, plan.devices, algorithm, hybrid)
     return Forecast(topology, wires, plan, nbytes, tuple(predictions), tuple(advice))
 

@@ -51,7 +51,9 @@ def _hardware(topology: Topology) -> str:
     else:
         cards = words.joined([f"{n} x {printable(name or '', _LONGEST_NAME)}" for name, n in models.items()])
     parts = [f"{cards} on {words.counted(len({gpu.above[0] for gpu in topology.gpus}), 'CPU node')}"]
-    if topology.pairs:
+    if topology.pairs and not topology.shows_nvlinks:
+        parts.append("NVLinks unknown")
+    elif topology.pairs:
         linked = sum(bool(pair.nvlinks) for pair in topology.pairs)
         parts.append(
             "no NVLink"

@@ -116,5 +116,7 @@ def machine(name: str) -> Topology:
 
 
 def suggestion(name: str) -> str:
-    close = get_close_matches(name.lower()[:100], MACHINES, n=1)
-    return f"Did you mean {close[0]}?" if close else "`p2ptree machines` lists the catalogue."
+    name = name.lower()[:100]
+    containing = [known for known in MACHINES if name and name in known]
+    close = containing or get_close_matches(name, MACHINES, n=1)
+    return f"Did you mean {' or '.join(close)}?" if close else "`p2ptree machines` lists the catalogue."

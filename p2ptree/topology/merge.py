@@ -38,6 +38,8 @@ def merge(
     saved = observations[0].saved
     topology = _updated(saved, gpus, observations) if saved else _wired(gpus, observations, level)
     topology = with_measured_speeds(_with_access(topology, observations), observations)
+    shows_nvlinks = any(each.links is not None and each.shows_nvlinks for each in observations)
+    topology = replace(topology, shows_nvlinks=shows_nvlinks)
     if p2p_level is not None:
         topology = replace(topology, pairs=tuple(pair.assuming(level) for pair in topology.pairs))
     notes = sorted(note for observation in observations for note in observation.notes)
@@ -149,7 +151,8 @@ def _updated(saved: Topology, gpus: Sequence[Gpu], observations: Sequence[Observ
     if [gpu.name for gpu in gpus] == [gpu.name for gpu in saved.gpus]:
         return topology
     named = assemble(gpus, saved.pairs, nvswitch=saved.nvswitch or None)
-    unanswered = tuple(note for note in topology.notes if "--gpu" not in note)
+    known = all(gpu.compute_capability for gpu in named.gpus)
+    unanswered = tuple(note for note in topology.notes if not (known and "--gpu" in note))
     return _noting(replace(topology, gpus=named.gpus, nvswitch=named.nvswitch, notes=unanswered), named.notes)
 
 

@@ -41,6 +41,7 @@ class Topology(msgspec.Struct, frozen=True, dict=True, cache_hash=True):
     cpu: str | None = None  # a key of the table of socket speeds
     speeds: Speeds = Speeds()
     uplinks: tuple[tuple[str, Generation, Width], ...] = ()  # (switch, PCIe generation, width), where known
+    shows_nvlinks: bool = True  # False where no input would have shown any NVLinks that there are
 
     def __str__(self) -> str:
         return self.name
@@ -62,9 +63,8 @@ class Topology(msgspec.Struct, frozen=True, dict=True, cache_hash=True):
 
     def gpu(self, index: int) -> Gpu:
         if index not in self._gpus:
-            raise InputError(
-                f"unknown device {printable(repr(index), 40)}: choose from {listed(self.devices)}."
-            )
+            shown = printable(repr(index), 40)
+            raise InputError(f"unknown device {shown}: there is no GPU {shown} among {listed(self.devices)}.")
         return self._gpus[index]
 
     def pair(self, a: int, b: int) -> Pair:
@@ -162,13 +162,7 @@ class Topology(msgspec.Struct, frozen=True, dict=True, cache_hash=True):
 
     def subset(self, devices: Iterable[int]) -> "Topology":
         """The machine with only these GPUs, which keep their numbers."""
-        chosen: set[int] = set()
-        for device in devices:
-            if self.gpu(device).index in chosen:
-                raise InputError(f"device {device} is listed twice: name each device once.")
-            chosen.add(device)
-        if not chosen:
-            raise InputError(f"no devices were given: choose from {listed(self.devices)}.")
+        chosen = set(distinct_devices(self, devices))
         gpus = tuple(gpu for gpu in self.gpus if gpu.index in chosen)
         switches = {switch for gpu in gpus for switch in gpu.above}
         return replace(
@@ -212,6 +206,18 @@ class Topology(msgspec.Struct, frozen=True, dict=True, cache_hash=True):
     def to_dict(self) -> dict[str, Any]:
         """The machine as plain JSON values, which `load` and `parse` read back equal."""
         return {"format": FORMAT, "version": VERSION, **msgspec.json.decode(msgspec.json.encode(self))}
+
+
+def distinct_devices(topology: Topology, devices: Iterable[int]) -> tuple[int, ...]:
+    """The devices in the order given. Raises InputError unless they are some of the GPUs, each once."""
+    chosen: dict[int, None] = {}
+    for device in devices:
+        if topology.gpu(device).index in chosen:
+            raise InputError(f"device {device} is listed twice: name each device once.")
+        chosen[device] = None
+    if not chosen:
+        raise InputError(f"no devices were given: choose from {listed(topology.devices)}.")
+    return tuple(chosen)
 
 
 def _pcie_generation(gpu: Gpu) -> int:

@@ -64,6 +64,7 @@ class Observation:
             kind,
             {gpu.index: gpu for gpu in topology.gpus},
             links={(pair.a, pair.b): pair.link for pair in topology.pairs},
+            shows_nvlinks=topology.shows_nvlinks,
             saved=topology,
         )
 

@@ -52,10 +52,6 @@ class Gpu(Struct, frozen=True, omit_defaults=True):
     nvlinks_down: LinkCount | None = None
     nvlink_signal_bytes_per_s: BytesPerSecond | None = None  # of its slowest link, as the driver gives it
 
-    @property
-    def nvlinks_total(self) -> int | None:
-        return None if self.nvlinks_up is None else self.nvlinks_up + (self.nvlinks_down or 0)
-
     def filled_from(self, other: "Gpu") -> "Gpu":
         """This GPU, with the other's facts where it has none of its own."""
         theirs = asdict(other)

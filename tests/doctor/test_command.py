@@ -7,7 +7,7 @@ from doctor_samples import alarms, probed, with_gpus
 from msgspec.structs import replace
 
 from p2ptree.cli import run
-from p2ptree.topology import build
+from p2ptree.topology import build, parse
 
 SIMPLE_P2P = """\
 CUDA-capable device count: 2
@@ -126,3 +126,16 @@ def test_no_driver(doctor, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     text = doctor(status=1)
     assert "No NVIDIA driver was found" in text and "1 fault," in text and "Traceback" not in text
+
+
+@pytest.mark.parametrize("saved", [False, True])
+def test_nvlinks_that_no_input_shows_are_not_called_fine(doctor, saved):
+    def status(*inputs):
+        findings = doctor(*inputs, "--json")
+        return [finding["status"] for finding in findings if finding["check"] == "nvlink"]
+
+    listing = "".join(f"GPU {index}: NVIDIA A40 (UUID: GPU-{index})\n" for index in range(2))
+    source = parse(listing) if saved else listing
+    assert status(source) == ["unknown"]
+    assert "NVLinks unknown" in doctor(source)
+    assert "no NVLink" in doctor(source, "GPU0 GPU1\nGPU0 X PHB\nGPU1 PHB X\n")

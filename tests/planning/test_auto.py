@@ -75,8 +75,8 @@ def test_one_device_is_one_tree_without_edges(algorithm):
     ("arguments", "message"),
     [
         ({"devices": [0, 8]}, "no GPU 8"),
-        ({"devices": [1, 2, 1]}, "GPU 1 is listed twice"),
-        ({"devices": []}, "0 devices"),
+        ({"devices": [1, 2, 1]}, "device 1 is listed twice"),
+        ({"devices": []}, "no devices"),
         ({"devices": [0, 1.0]}, "1.0"),
         ({"devices": [0, True]}, "True"),
         ({"devices": "0,1"}, "list of GPU numbers"),

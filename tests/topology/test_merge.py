@@ -110,7 +110,6 @@ def test_link_status_and_identities():
         (0, 4),
         (0, None),
     ]
-    assert topology.gpu(2).nvlinks_total == 4
     assert topology.gpu(0).nvlink_signal_bytes_per_s == 14.062e9
     assert topology.gpu(3).uuid == "GPU-a1b2c3d3-0000-4000-8000-00000000feed"
     assert topology.notes == ()

@@ -39,7 +39,7 @@ def test_subset_keeps_numbers_and_wires():
 @pytest.mark.parametrize(
     ("call", "words"),
     [
-        (lambda t: t.subset([0, 9]), "unknown device 9: choose from 0, 1, 2"),
+        (lambda t: t.subset([0, 9]), "unknown device 9: there is no GPU 9 among 0, 1, 2"),
         (lambda t: t.subset([1, 1]), "device 1 is listed twice"),
         (lambda t: t.subset([]), "no devices"),
         (lambda t: t.pair(1, 1), "two different devices"),

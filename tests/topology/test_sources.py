@@ -41,6 +41,8 @@ def test_a_file_outranks_a_machine_of_its_name(tmp_path, monkeypatch):
     [
         ((), "no source"),
         (("dgx1-v10",), "Did you mean dgx1-v100?"),
+        (("dgx1",), "Did you mean dgx1-v100 or dgx1-p100?"),
+        (("H100",), "Did you mean dgx-h100?"),
         ((FIXTURES,), "cannot be read: Is a directory"),
         (("a\x1b[2J\0",), r"a\x1b[2J\x00: cannot be read"),
         (("rtx4090x4", "k80x4"), "the inputs disagree"),
@@ -144,3 +146,9 @@ def test_reading_loads_no_heavy_library():
         [sys.executable, "-c", script], capture_output=True, text=True, check=True, timeout=60
     )
     assert not {"cupy", "torch", "networkx", "numpy", "pynvml"} & set(loaded.stdout.split())
+
+
+@pytest.mark.parametrize(("model", "guessed"), [("A100", False), ("no such card", True)])
+def test_only_a_known_model_settles_the_guess_in_a_saved_file(model, guessed):
+    notes = load(FIXTURES / "minimal.topology.json", gpu=model).notes
+    assert any("speeds are those of" in note for note in notes) == guessed

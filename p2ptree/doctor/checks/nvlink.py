@@ -27,7 +27,11 @@ _CAUSES = {
 
 
 def check(facts: Facts) -> list[Finding]:
-    up = sum(gpu.nvlinks_up or 0 for gpu in facts.topology.gpus)
+    topology = facts.topology
+    if topology.pairs and not topology.shows_nvlinks and all(gpu.nvlinks_up is None for gpu in topology.gpus):
+        remedy = Remedy("Give the doctor this output too:", ["nvidia-smi topo -m", _STATUS])
+        return [Finding("unknown", "No input shows whether there are NVLinks.", remedy=remedy)]
+    up = sum(gpu.nvlinks_up or 0 for gpu in topology.gpus)
     fine = f"{up} NVLink ends are up, and none is missing." if up else "No NVLink is in use."
     return or_else(_findings(facts), Finding("ok", fine))
 
