@@ -74,10 +74,11 @@ std::optional<u32> try_rank_all_reduce(Rank& rank, nb::handle array, nb::handle 
   return run_rank(rank, {0, buffer.bytes(), kAllReduce, *buffer.type(), *op, 0, buffer.address(), buffer.address()}, lookout);
 }
 
-// Unlike Python's mmap, this holds no descriptor. With none to map, it is private memory.
+// Unlike Python's mmap, this holds no descriptor. Even with none to map it is shared: after a fork, a
+// write to private memory could move to a new page and leave the GPU reading the old one.
 struct Mapping {
   Mapping(int descriptor, u64 offset, u64 bytes)
-      : memory(mmap(nullptr, bytes, PROT_READ | PROT_WRITE, descriptor < 0 ? MAP_PRIVATE | MAP_ANONYMOUS : MAP_SHARED,
+      : memory(mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | (descriptor < 0 ? MAP_ANONYMOUS : 0),
                     descriptor, offset)),
         bytes(bytes) {
     if (memory != MAP_FAILED) return;

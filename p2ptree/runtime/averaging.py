@@ -108,7 +108,9 @@ def _zeros(entry: Entry, library: Library, gpu: int | None) -> Any:
         return module.zeros(entry.shape, dtype=getattr(module, TYPE_NAMES[entry.type]), device=device)
     if library == "numpy":
         return np.zeros(entry.shape, TYPES[entry.type])
-    with module.cuda.Device(gpu):
+    from p2ptree.runtime.cuda.current import on_gpu
+
+    with on_gpu(gpu or 0):
         return module.zeros(entry.shape, TYPES[entry.type])
 
 

@@ -18,6 +18,11 @@ class Resource(Protocol):
         """With `abandon`, calls that are still running are given up rather than awaited."""
 
 
+class Running(Protocol):
+    def abandon(self) -> None: ...
+
+
+running: "weakref.WeakSet[Running]" = weakref.WeakSet()  # engines whose calls outlast the caller
 _open: dict[Resource, None] = {}
 _orphans: list[Resource] = []
 
@@ -64,6 +69,9 @@ def _close_loudly(resource: Resource, abandon: bool) -> bool:
 
 def _close_all() -> bool:
     crashing = hasattr(sys, "last_value")
+    # All first, since freeing one engine's memory can wait for another's kernel.
+    for engine in list(running) if crashing else ():
+        engine.abandon()
     failures = [resource for resource in reversed(list(_open)) if not _close_loudly(resource, crashing)]
     return not failures
 
@@ -81,6 +89,7 @@ def _end_child() -> None:
 
 
 def _forget_parents() -> None:
+    running.clear()
     _open.clear()
     _orphans.clear()
 

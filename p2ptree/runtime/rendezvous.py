@@ -4,6 +4,7 @@ Rank 0 listens on an abstract address that ends in a random number, so nobody ca
 others find it in /proc/net/unix. Both ends check the other's user id before they say anything.
 """
 
+import errno
 import hashlib
 import os
 import secrets
@@ -27,6 +28,7 @@ PROTOCOL = 1  # of the messages here and of the tables in shared memory
 MAX_MESSAGE_BYTES = 4096
 _LINGER_S = 1.0  # how long rank 0 stays to tell latecomers of a failure
 _LONGEST_PAUSE_S = 0.05
+_SEND_TRIES = 200
 
 Ranks = Annotated[
     list[Annotated[int, msgspec.Meta(ge=0, lt=MAX_DEVICES)]], msgspec.Meta(max_length=MAX_DEVICES)
@@ -128,8 +130,14 @@ def _is_ours(connection: socket.socket) -> bool:
 
 
 def _send(connection: socket.socket, message: Message, descriptors: Sequence[int] = ()) -> None:
-    with suppress(OSError):  # a rank that has gone is noticed by reading
-        socket.send_fds(connection, [msgspec.json.encode(message)], descriptors)
+    for _ in range(_SEND_TRIES):
+        try:
+            socket.send_fds(connection, [msgspec.json.encode(message)], descriptors)
+        except OSError as error:
+            if error.errno == errno.ETOOMANYREFS:  # until other ranks have taken the descriptors in flight
+                time.sleep(_LONGEST_PAUSE_S)
+                continue
+        return  # a rank that has gone is noticed by reading
 
 
 def _receive(connection: socket.socket, most_descriptors: int) -> tuple[Message | None, list[int]]:

@@ -244,3 +244,14 @@ def test_misplaced_arrays_are_refused_unwritten():
 
 def test_three_processes():
     spawn_ranks(communicate, 3)
+
+
+def test_packing_keeps_a_stream_that_was_chosen_with_use():
+    lists = [upload(np.ones((2, 5), np.float32), [0, 0]) for _ in range(2)]
+    with cupy.cuda.Device(0), p2ptree.Reducer() as reducer:
+        chosen = cupy.cuda.Stream(non_blocking=True).use()
+        try:
+            reducer.average(lists)
+            assert cupy.cuda.get_current_stream() is chosen
+        finally:
+            cupy.cuda.Stream.null.use()

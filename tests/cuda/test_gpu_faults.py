@@ -336,3 +336,42 @@ def test_random_kills():
         "1",
     ]
     assert "4 kills, 0 failed" in virtual.run("dgx1-v100", command, timeout=400).stdout
+
+
+def contexts_of_a_job_on_the_last_gpus():
+    import ctypes
+
+    def work(name, rank, size):
+        with p2ptree.Communicator(name, rank, size, rank + 2) as comm:
+            other = threading.Thread(target=comm.barrier)
+            other.start()
+            other.join()
+        driver, flags, active = ctypes.CDLL("libcuda.so.1"), ctypes.c_uint(), (ctypes.c_int * 4)()
+        for gpu in range(4):
+            driver.cuDevicePrimaryCtxGetState(gpu, ctypes.byref(flags), ctypes.byref(active, 4 * gpu))
+        return list(active)
+
+    return run_ranks(work, 2)
+
+
+def test_a_rank_opens_a_context_on_its_own_gpu_only():
+    assert virtual.call(synthetic(4), contexts_of_a_job_on_the_last_gpus) == [[0, 0, 1, 0], [0, 0, 0, 1]]
+
+
+def replaying_job(name, rank, size):
+    import cupy
+
+    array, stream = ones(100), cupy.cuda.Stream(non_blocking=True)
+    with p2ptree.Communicator(name, rank, size, 0, timeout=60) as comm:
+        stream.begin_capture()
+        comm.all_reduce(array, stream=stream)
+        graph = stream.end_capture()
+        stream.launch_host_func(time.sleep, 0.5 * rank)
+        graph.launch(stream)
+        comm.barrier()
+        assert stream.done
+    return np.unique(array.get()).tolist()
+
+
+def test_a_barrier_does_not_overtake_a_replay():
+    assert virtual.call(synthetic(2), in_job, replaying_job, 2) == [[2], [2]]

@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from types import SimpleNamespace
 from typing import Any
 
 import cupy
@@ -11,6 +10,7 @@ import numpy as np
 from cupy.cuda import runtime
 
 from p2ptree.errors import InputError
+from p2ptree.runtime.cuda.current import on_gpu, on_stream
 from p2ptree.runtime.cuda.kernel import kernels_on
 from p2ptree.runtime.tables import TYPES
 from p2ptree.runtime.views import View, view_of
@@ -20,7 +20,7 @@ _MAX_BATCHED_COPY_BYTES = 2**31
 
 def import_dlpack(array: Any, gpu: int) -> Any:
     """The exporter orders its pending work before CuPy's current stream, on which the call then runs."""
-    with cupy.cuda.Device(gpu):
+    with on_gpu(gpu):
         return cupy.from_dlpack(array)
 
 
@@ -45,10 +45,6 @@ def stream_of(view: View, given: Any) -> int:
     return int(given.__cuda_stream__()[1])
 
 
-def cupy_stream(handle: int) -> Any:
-    return cupy.cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, handle)))
-
-
 def as_cupy(view: View) -> Any:
     """The array's elements as unsigned integers of their size, which CuPy copies bit for bit."""
     dtype = np.dtype(f"u{TYPES[view.type].itemsize}")
@@ -65,8 +61,8 @@ def packed_on_gpu(
     views: Sequence[View], offsets: Sequence[int], stream: int | None, write_back: bool
 ) -> Iterator[View]:
     """The copy comes from CuPy's pool, which hands it out again only to later work on the same stream."""
-    gpu, handle = views[0].gpu, stream_of(views[0], stream)
-    with cupy.cuda.Device(gpu), cupy_stream(handle):
+    gpu, handle = views[0].gpu or 0, stream_of(views[0], stream)
+    with on_stream(gpu, handle):
         if runtime.streamIsCapturing(handle):
             raise InputError(
                 "strided arrays and `average` cannot be captured in a graph; pass contiguous arrays"
@@ -85,7 +81,7 @@ def packed_on_gpu(
         flat = view_of(message.view(TYPES[views[0].type]), "the message")
     yield flat
     if write_back:
-        with cupy.cuda.Device(gpu), cupy_stream(handle):
+        with on_stream(gpu, handle):
             kernels_on(gpu).copy([(to, source, nbytes) for source, to, nbytes in batched], handle)
             for array, part in strided:
                 cupy.copyto(array, part)

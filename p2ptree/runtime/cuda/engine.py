@@ -8,6 +8,7 @@ from cupy.cuda import runtime
 
 from p2ptree.errors import Error, PeerError
 from p2ptree.planning import Rung
+from p2ptree.runtime import lifetime
 from p2ptree.runtime.cuda.arrays import stream_of
 from p2ptree.runtime.cuda.fabric import EdgeFault, Fabric, pause_until
 from p2ptree.runtime.cuda.queue import Queue, launch_order
@@ -31,6 +32,7 @@ class CudaEngine:
         self._shot_block_bytes = shot_block_bytes
         self._statuses = {rank: fabric.board.statuses[rank] for rank in self._group.gpus}
         self._error: Error | None = None
+        lifetime.running.add(self)
         gpus = set(self._group.gpus.values())
         self._displays = [
             gpu for gpu in gpus if runtime.deviceGetAttribute(runtime.cudaDevAttrKernelExecTimeout, gpu)
@@ -79,7 +81,8 @@ class CudaEngine:
             raise
 
     def post(self, call: Call) -> None:
-        """A call with no data."""
+        """A call with no data, on a stream that the user cannot order after a graph's replays."""
+        self.queue.await_untracked()
         self.run(call, [0], [0], self.queue.own_streams)
 
     def _spare_watchdog(self, streams: Sequence[int]) -> None:
@@ -109,10 +112,13 @@ class CudaEngine:
     def synchronize(self) -> None:
         pause_until(lambda: self.failed or self.queue.has_ended())
         if not self.failed:
-            self.queue.await_replays()
+            self.queue.await_untracked()
         self.check()
 
     def abandon(self) -> None:
+        """Gives up the calls that are still running."""
+        if not self.failed:
+            self._error = PeerError("calls that had not finished were given up", self._group.gpus)
         self.fabric.abort()
 
     def settle(self, abandon: bool) -> None:
@@ -128,7 +134,9 @@ class CudaEngine:
             self.fabric.abort()
             # Memory that a kernel may still use is never freed.
             if pause_until(self.queue.has_ended, _ABORT_GRACE_S):
+                self.queue.await_untracked()
                 with launch_order:
+                    self.queue.close()
                     self.fabric.close()
             else:
                 _abandoned.append(self)

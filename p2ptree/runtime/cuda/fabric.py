@@ -9,11 +9,11 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Literal, NamedTuple
 
-import cupy
 from cupy.cuda import runtime
 
 from p2ptree.errors import InputError
 from p2ptree.runtime.board import Board
+from p2ptree.runtime.cuda.current import on_gpu
 from p2ptree.runtime.cuda.group import Group
 from p2ptree.runtime.cuda.kernel import Launcher, kernels_on
 from p2ptree.runtime.cuda.memory import DeviceMemory, peer_access
@@ -92,16 +92,16 @@ class Fabric:
                     ctypes.memset(host + place.offset, STALE_STAMP_BYTE, nbytes)
                 else:
                     scratch.fill(STALE_STAMP_BYTE, place.offset, nbytes)
-        device = cupy.cuda.Device(next(iter(self.group.gpus.values())))
+        gpu = next(iter(self.group.gpus.values()))
         try:
-            with device:
+            with on_gpu(gpu):
                 runtime.hostRegister(host, layout.region_bytes[HOST], _PORTABLE_AND_MAPPED)
         except runtime.CUDARuntimeError as error:
             raise InputError(
                 f"CUDA cannot pin {layout.region_bytes[HOST] >> 10} KiB of host memory ({error}); "
                 "free some, or raise the limit on locked memory (ulimit -l)"
             ) from None
-        self._owned.callback(_on, device.id, runtime.hostUnregister, host)
+        self._owned.callback(_on, gpu, runtime.hostUnregister, host)
 
     def _connect(self) -> tuple[dict[int, dict[int, int]], list[EdgeFault]]:
         """Where each local rank sees each region that it needs, and the regions that it cannot reach."""
@@ -112,7 +112,7 @@ class Fabric:
         bases: dict[int, dict[int, int]] = {}
         refused = []
         for rank, scratch in self.scratch.items():
-            with cupy.cuda.Device(scratch.gpu):
+            with on_gpu(scratch.gpu):
                 host = runtime.pointerGetAttributes(self.board.memory.address).devicePointer
                 bases[rank] = {HOST: host, rank: scratch.address}
                 for other in sorted(a + b - rank for a, b in self.layout.peers if rank in (a, b)):
@@ -124,7 +124,7 @@ class Fabric:
 
     def _export(self, scratch: DeviceMemory) -> bytes:
         if len(self.group.gpus) < self.group.size and self.layout.peers:
-            with cupy.cuda.Device(scratch.gpu), suppress(runtime.CUDARuntimeError):
+            with on_gpu(scratch.gpu), suppress(runtime.CUDARuntimeError):
                 return bytes(runtime.ipcGetMemHandle(scratch.address))
         return b""
 
@@ -181,5 +181,5 @@ class Fabric:
 
 
 def _on(gpu: int, release: Callable[[int], None], address: int) -> None:
-    with cupy.cuda.Device(gpu):
+    with on_gpu(gpu):
         release(address)

@@ -13,6 +13,7 @@ from cupy.cuda import driver, runtime
 
 from p2ptree import _native
 from p2ptree.errors import InputError
+from p2ptree.runtime.cuda.current import on_gpu
 from p2ptree.runtime.messages import Call
 
 WARP_THREADS = 32
@@ -76,14 +77,14 @@ class Kernels:
     def __init__(self, gpu: int) -> None:
         try:
             _check_age(gpu)
-            with cupy.cuda.Device(gpu):
+            with on_gpu(gpu):
                 self._module = cupy.RawModule(code=source(), options=OPTIONS)
                 self._functions = [
                     self._module.get_function(f"p2ptree_{name}").kernel for name in ("collective", "copy")
                 ]
         except cupy.cuda.runtime.CUDARuntimeError:
             raise
-        except RuntimeError as error:
+        except (RuntimeError, cupy.cuda.compiler.CompileException) as error:
             raise InputError(
                 f"CuPy could not compile or load the kernel on GPU {gpu} ({error}); install p2ptree's "
                 "cuda12 or cuda13 extra, whichever matches the CUDA version that nvidia-smi shows"

@@ -9,6 +9,7 @@ from cupy.cuda import runtime
 from numpy.typing import NDArray
 
 from p2ptree.errors import InputError
+from p2ptree.runtime.cuda.current import on_gpu
 
 # An IPC handle shares all of the 2 MiB block that an allocation lies in.
 _BLOCK_BYTES = 2 << 20
@@ -20,7 +21,7 @@ class DeviceMemory:
 
     def __init__(self, gpu: int, nbytes: int) -> None:
         self.gpu, self.nbytes = gpu, -(-nbytes // _BLOCK_BYTES) * _BLOCK_BYTES
-        with cupy.cuda.Device(gpu):
+        with on_gpu(gpu):
             self.address = self._allocate()
         self.fill(0, 0, nbytes)
 
@@ -39,24 +40,24 @@ class DeviceMemory:
         )
 
     def fill(self, byte: int, offset: int, nbytes: int) -> None:
-        with cupy.cuda.Device(self.gpu):
+        with on_gpu(self.gpu):
             runtime.memset(self.address + offset, byte, nbytes)
             runtime.streamSynchronize(0)
 
     def write(self, data: bytes, offset: int = 0) -> None:
         source = np.frombuffer(data, np.uint8)
-        with cupy.cuda.Device(self.gpu):
+        with on_gpu(self.gpu):
             runtime.memcpy(self.address + offset, source.ctypes.data, len(data), runtime.memcpyHostToDevice)
             runtime.streamSynchronize(0)  # a copy from pageable memory can return before it lands
 
     def read(self, nbytes: int) -> NDArray[Any]:
         data = np.empty(nbytes, np.uint8)
-        with cupy.cuda.Device(self.gpu):
+        with on_gpu(self.gpu):
             runtime.memcpy(data.ctypes.data, self.address, nbytes, runtime.memcpyDeviceToHost)
         return data
 
     def free(self) -> None:
-        with cupy.cuda.Device(self.gpu):
+        with on_gpu(self.gpu):
             runtime.free(self.address)
 
 
@@ -80,7 +81,7 @@ class PeerAccess:
 
     def _enable(self, gpu: int, peer: int) -> None:
         try:
-            with cupy.cuda.Device(gpu):
+            with on_gpu(gpu):
                 runtime.deviceEnablePeerAccess(peer)
             self._ours.add((gpu, peer))
         except runtime.CUDARuntimeError as error:
@@ -94,7 +95,7 @@ class PeerAccess:
         for gpu, peer in sorted(self._ours):
             if not self._users[gpu, peer] and (only is None or {gpu, peer} == set(only)):
                 self._ours.remove((gpu, peer))
-                with cupy.cuda.Device(gpu):
+                with on_gpu(gpu):
                     runtime.deviceDisablePeerAccess(peer)
 
 

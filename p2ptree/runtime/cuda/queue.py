@@ -2,10 +2,11 @@
 
 import threading
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 
-import cupy
-from cupy.cuda import runtime
+from cupy.cuda import driver, runtime
 
+from p2ptree.runtime.cuda.current import on_gpu
 from p2ptree.runtime.cuda.fabric import Fabric, pause_until
 from p2ptree.runtime.cuda.kernel import Launcher
 from p2ptree.runtime.messages import Call
@@ -18,21 +19,25 @@ launch_order = threading.RLock()
 
 
 class _Gpu:
-    """One GPU's place in the queue."""
+    """One GPU's place in the queue. Bare handles, since a forked child would destroy CuPy's objects."""
 
     def __init__(self, launcher: Launcher) -> None:
         self.launcher, self.id = launcher, launcher.gpu
-        self.latest_stream: int | None = None
-        with cupy.cuda.Device(self.id):
-            self.own_stream = cupy.cuda.Stream(non_blocking=True)
-            self.ended = cupy.cuda.Event(disable_timing=True)
-            self.reached = cupy.cuda.Event(disable_timing=True)
+        with on_gpu(self.id):
+            self.own_stream: int = runtime.streamCreateWithFlags(runtime.streamNonBlocking)
+            self.ended: int = runtime.eventCreateWithFlags(runtime.eventDisableTiming)
+            self.reached: int = runtime.eventCreateWithFlags(runtime.eventDisableTiming)
 
     def has_ended(self) -> bool:
-        status = runtime.eventQuery(self.ended.ptr)
+        with on_gpu(self.id):
+            status = runtime.eventQuery(self.ended)
         if status != _NOT_READY:
             runtime.check_status(status)
         return bool(status == 0)
+
+    def join(self, waiting: int, awaited: int) -> None:
+        runtime.eventRecord(self.reached, awaited)
+        runtime.streamWaitEvent(waiting, self.reached)
 
 
 class Queue:
@@ -41,8 +46,10 @@ class Queue:
         self.own_streams = [0] * len(fabric.group.gpus)
         for gpu in self._gpus:
             for position in gpu.launcher.positions:
-                self.own_streams[position] = gpu.own_stream.ptr
-        self.captured = False
+                self.own_streams[position] = gpu.own_stream
+        # A launch can block, so ranks that are threads of one process must not share a lock.
+        self._order: AbstractContextManager[object] = launch_order if self._gpus[1:] else nullcontext()
+        self.untracked = False  # some kernel may have no event after it, as a graph's replays have not
 
     def launch(
         self,
@@ -54,63 +61,67 @@ class Queue:
         streams: Sequence[int],
     ) -> None:
         """One launch a GPU. Nothing here waits for a GPU."""
-        current = runtime.getDevice()
+        context = driver.ctxGetCurrent()  # `on_gpu` would cost a microsecond a device
         try:
-            with launch_order:
+            with self._order:
                 for gpu in self._gpus:
                     runtime.setDevice(gpu.id)
                     positions = gpu.launcher.positions
                     stream = streams[positions[0]]
                     others = {streams[at] for at in positions} - {stream} if len(positions) > 1 else ()
                     for other in others:
-                        _join(stream, other, gpu.reached)
-                    # An event cannot tie a graph to work outside it.
-                    capturing = runtime.streamIsCapturing(stream)
-                    if stream != gpu.latest_stream and not capturing:
-                        runtime.streamWaitEvent(stream, gpu.ended.ptr)
-                    gpu.launcher.launch(call, program, workers, inputs, outputs, stream)
-                    if capturing:
-                        self.captured = True
+                        gpu.join(stream, other)
+                    if runtime.streamIsCapturing(stream):  # an event cannot tie a graph to work outside it
+                        self.untracked = True
+                        gpu.launcher.launch(call, program, workers, inputs, outputs, stream)
                     else:
-                        runtime.eventRecord(gpu.ended.ptr, stream)
-                        gpu.latest_stream = None if stream == runtime.streamPerThread else stream
+                        # Even on the same handle: a new stream can be given a destroyed one's.
+                        runtime.streamWaitEvent(stream, gpu.ended)
+                        gpu.launcher.launch(call, program, workers, inputs, outputs, stream)
+                        runtime.eventRecord(gpu.ended, stream)
                     for other in others:
-                        _join(other, stream, gpu.reached)
+                        gpu.join(other, stream)
+        except BaseException:
+            self.untracked = True
+            raise
         finally:
-            runtime.setDevice(current)
+            driver.ctxSetCurrent(context)
 
     def hold_back(self, held: Sequence[int], streams: Sequence[int]) -> None:
         """Keeps the next kernel on the `held` GPUs from starting until all streams have come this far."""
         for gpu in self._gpus:
-            with cupy.cuda.Device(gpu.id):
-                for position in gpu.launcher.positions:
-                    if runtime.streamIsCapturing(streams[position]):
+            for stream in {streams[position] for position in gpu.launcher.positions}:
+                with on_gpu(gpu.id):
+                    if runtime.streamIsCapturing(stream):
                         continue
-                    runtime.eventRecord(gpu.reached.ptr, streams[position])
-                    for waiter in (other for other in self._gpus if other.id in held and other is not gpu):
-                        with cupy.cuda.Device(waiter.id):
-                            runtime.streamWaitEvent(streams[waiter.launcher.positions[0]], gpu.reached.ptr)
+                    runtime.eventRecord(gpu.reached, stream)
+                for waiter in (other for other in self._gpus if other.id in held and other is not gpu):
+                    with on_gpu(waiter.id):
+                        runtime.streamWaitEvent(streams[waiter.launcher.positions[0]], gpu.reached)
 
     def drain_stream(self, stream: int) -> bool:
         """Waits for a single GPU's stream and earlier calls. False, at once, if the stream is capturing."""
         (gpu,) = self._gpus
-        with cupy.cuda.Device(gpu.id):
+        with on_gpu(gpu.id):
             if runtime.streamIsCapturing(stream):
                 return False
-            runtime.streamWaitEvent(stream, gpu.ended.ptr)
-            runtime.eventRecord(gpu.ended.ptr, stream)
-        gpu.latest_stream = None
+            runtime.streamWaitEvent(stream, gpu.ended)
+            runtime.eventRecord(gpu.ended, stream)
         return pause_until(gpu.has_ended)
 
     def has_ended(self) -> bool:
         return all(gpu.has_ended() for gpu in self._gpus)
 
-    def await_replays(self) -> None:
-        """A graph's replays leave no event, so after a capture only the whole GPU can be awaited."""
-        for gpu in self._gpus if self.captured else ():
-            cupy.cuda.Device(gpu.id).synchronize()
+    def await_untracked(self) -> None:
+        """Without an event, only the whole GPU can be awaited."""
+        for gpu in self._gpus if self.untracked else ():
+            with on_gpu(gpu.id):
+                runtime.deviceSynchronize()
 
-
-def _join(waiting: int, awaited: int, event: "cupy.cuda.Event") -> None:
-    runtime.eventRecord(event.ptr, awaited)
-    runtime.streamWaitEvent(waiting, event.ptr)
+    def close(self) -> None:
+        while self._gpus:
+            gpu = self._gpus.pop()
+            with on_gpu(gpu.id):
+                runtime.eventDestroy(gpu.ended)
+                runtime.eventDestroy(gpu.reached)
+                runtime.streamDestroy(gpu.own_stream)

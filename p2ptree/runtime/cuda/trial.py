@@ -6,6 +6,7 @@ from contextlib import ExitStack
 
 import numpy as np
 
+from p2ptree.errors import PeerError
 from p2ptree.runtime.cuda.engine import CudaEngine
 from p2ptree.runtime.cuda.fabric import EdgeFault, Fabric, pause_until
 from p2ptree.runtime.cuda.group import Group
@@ -60,6 +61,7 @@ def faults_of_edges(group: Group, pairs: Collection[RankPair], threads: int) -> 
         if fabric.refused:
             return fabric.refused
         buffers, queue = _buffers(group, nbytes, stack), Queue(fabric)
+        stack.callback(queue.close)
         for rank, buffer in buffers.items():
             buffer.write(_pattern(seed, rank, _SAMPLE_BYTES), rank * _SAMPLE_BYTES)
         addresses = [buffer.address for buffer in buffers.values()]
@@ -67,7 +69,7 @@ def faults_of_edges(group: Group, pairs: Collection[RankPair], threads: int) -> 
             queue.launch(
                 (ALL_REDUCE, nbytes, _UINT8, SUM, 0), program, 1, addresses, outputs, queue.own_streams
             )
-            pause_until(queue.has_ended)
+            _await(queue, group, stack)
             group.gather(0, int)
 
         faults = []
@@ -97,7 +99,10 @@ def rehearses_exactly(engine: CudaEngine, group: Group) -> bool:
             for rank, buffer in buffers.items():
                 buffer.write(inputs[rank])
             group.gather(0, int)
-            _run(engine, group, program, nbytes, [buffer.address for buffer in buffers.values()])
+            try:
+                _run(engine, group, program, nbytes, [buffer.address for buffer in buffers.values()])
+            finally:
+                _await(engine.queue, group, stack)
             total = np.sum(
                 [np.frombuffer(data, np.int32) for data in inputs], axis=0, dtype=np.int32
             ).tobytes()
@@ -119,4 +124,10 @@ def _run(engine: CudaEngine, group: Group, program: int, nbytes: int, addresses:
     finally:
         if not queue.has_ended():
             engine.abandon()
-            pause_until(queue.has_ended)
+
+
+def _await(queue: Queue, group: Group, memory: ExitStack) -> None:
+    """Memory that a stuck kernel may still use is not freed."""
+    if not pause_until(queue.has_ended, max(group.timeout_s, _REHEARSAL_S)):
+        memory.pop_all()
+        raise PeerError("a GPU did not finish the proof of peer access; run `p2ptree doctor`", group.gpus)

@@ -110,7 +110,10 @@ extern "C" {
 // A context is its GPU's number plus one: there are only primary contexts.
 CUresult cuCtxGetCurrent(CUcontext* context) {
   if (cudaError_t error = enter()) return driver(error);
-  *context = reinterpret_cast<CUcontext>(current_gpu() + 1l);
+  unsigned flags;
+  int active = 0;
+  cuDevicePrimaryCtxGetState(device_of(current_gpu()), &flags, &active);
+  *context = active ? reinterpret_cast<CUcontext>(current_gpu() + 1l) : nullptr;
   return CUDA_SUCCESS;
 }
 

@@ -1,0 +1,33 @@
+"""Changes the thread's current GPU or stream for a moment. CuPy's own `with` blocks will not do.
+
+`with Device` ends by selecting the earlier device, which opens a context on GPU 0 in a thread that had
+none. `with stream` ends on the stream of the enclosing block, not on one that was chosen with `use()`.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import cupy
+from cupy.cuda import driver, runtime
+
+
+@contextmanager
+def on_gpu(gpu: int) -> Iterator[None]:
+    context = driver.ctxGetCurrent()
+    runtime.setDevice(gpu)
+    try:
+        yield
+    finally:
+        driver.ctxSetCurrent(context)
+
+
+@contextmanager
+def on_stream(gpu: int, handle: int) -> Iterator[None]:
+    with on_gpu(gpu):
+        earlier = cupy.cuda.get_current_stream()
+        cupy.cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, handle))).use()
+        try:
+            yield
+        finally:
+            earlier.use()
