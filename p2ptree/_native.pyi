@@ -5,8 +5,10 @@ _Tree = tuple[int, int, list[_Branch]]
 _Lookout = Callable[[], None]
 
 class Pool:
-    def __init__(self, limits: Sequence[int], plans: Sequence[Sequence[_Tree]], threads: int, /) -> None: ...
-    def try_all_reduce(self, arrays: object, op: object, size: int, /) -> bool: ...
+    def __init__(
+        self, size: int, limits: Sequence[int], plans: Sequence[Sequence[_Tree]], threads: int, /
+    ) -> None: ...
+    def try_all_reduce(self, arrays: object, op: object, out: object, /) -> bool: ...
     def run(
         self,
         collective: int,
@@ -22,7 +24,13 @@ class Pool:
 
 class Rank:
     def __init__(
-        self, member: int, bell: int, limits: Sequence[int], plans: Sequence[Sequence[_Tree]], crowded: bool, /
+        self,
+        member: int,
+        bell: int,
+        limits: Sequence[int],
+        plans: Sequence[Sequence[_Tree]],
+        crowded: bool,
+        /,
     ) -> None: ...
     def try_all_reduce(self, array: object, op: object, lookout: _Lookout, /) -> int | None: ...
     def run(

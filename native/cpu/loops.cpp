@@ -18,6 +18,7 @@ constexpr size_t kVectorBytes = 16;
 #endif
 constexpr size_t kUnroll = 4;
 constexpr size_t kBlockBytes = kUnroll * kVectorBytes;
+constexpr size_t kPrefetchBytes = 1024;  // the processor's own prefetcher stops at the end of each page
 
 template <class T>
 using Vector __attribute__((vector_size(kVectorBytes))) = T;
@@ -134,6 +135,7 @@ P2PTREE_INLINE void combine_block(const Combination& job, size_t offset, size_t 
     return left < kVectorBytes ? left : kVectorBytes;
   };
   const auto load = [&](const char* source, size_t u, Vector<Element>* parts) __attribute__((always_inline)) {
+    if (u * kVectorBytes % 64 == 0) __builtin_prefetch(source + offset + u * kVectorBytes + kPrefetchBytes);
     Words stored = {};
     if (span(u)) __builtin_memcpy(&stored, source + offset + u * kVectorBytes, span(u));
     Format::widen(stored, parts);

@@ -22,21 +22,28 @@ PyObject* ndarray_type;
 
 std::vector<Forest> forests_of(const std::vector<std::vector<Tree>>& plans) { return {plans.begin(), plans.end()}; }
 
-bool try_pool_all_reduce(Pool& pool, nb::handle list, nb::handle op_name, size_t size) {
+bool is_list_of(nb::handle list, size_t size) {
+  return (PyList_Check(list.ptr()) || PyTuple_Check(list.ptr())) && nb::len(list) == size;
+}
+
+bool try_pool_all_reduce(Pool& pool, nb::handle list, nb::handle op_name, nb::handle out) {
+  const size_t size = pool.size;
   const std::optional<Op> op = op_named(op_name.ptr());
-  if (!op || !(PyList_Check(list.ptr()) || PyTuple_Check(list.ptr())) || nb::len(list) != size) return false;
-  const auto buffers = std::make_unique<PlainBuffer[]>(size);
+  if (!op || !is_list_of(list, size) || !(out.is_none() || is_list_of(out, size))) return false;
+  const size_t count = out.is_none() ? size : 2 * size;
+  const auto buffers = std::make_unique<PlainBuffer[]>(count);
   Arrays arrays;
   arrays.size = size;
-  for (size_t i = 0; i < size; ++i) {
+  for (size_t i = 0; i < count; ++i) {
     PlainBuffer& buffer = buffers[i];
-    if (!buffer.open(PySequence_Fast_GET_ITEM(list.ptr(), i), ndarray_type)) return false;
+    if (!buffer.open(PySequence_Fast_GET_ITEM((i < size ? list : out).ptr(), i % size), ndarray_type)) return false;
     if (buffer.bytes() != buffers[0].bytes() || buffer.type() != buffers[0].type()) return false;
     for (size_t j = 0; j < i; ++j) {
       const Address a = buffer.address(), b = buffers[j].address();
       if ((a > b ? a - b : b - a) < buffer.bytes()) return false;
     }
-    arrays.inputs[i] = arrays.outputs[i] = at<char>(buffer.address());
+    arrays.outputs[i % size] = at<char>(buffer.address());
+    if (i < size) arrays.inputs[i] = arrays.outputs[i];
   }
   const nb::gil_scoped_release unlocked;
   pool.run({0, buffers[0].bytes(), kAllReduce, *buffers[0].type(), *op, 0, 0, 0}, arrays);
@@ -112,10 +119,10 @@ NB_MODULE(_native, m) {
 
   nb::class_<Pool>(m, "Pool")
       .def("__init__",
-           [](Pool* pool, std::vector<u64> limits, const std::vector<std::vector<Tree>>& plans, u32 threads) {
-             new (pool) Pool(Ladder(std::move(limits)), forests_of(plans), threads);
+           [](Pool* pool, u32 size, std::vector<u64> limits, const std::vector<std::vector<Tree>>& plans, u32 threads) {
+             new (pool) Pool(size, Ladder(std::move(limits)), forests_of(plans), threads);
            })
-      .def("try_all_reduce", try_pool_all_reduce, nb::arg().none(), nb::arg().none(), nb::arg())
+      .def("try_all_reduce", try_pool_all_reduce, nb::arg().none(), nb::arg().none(), nb::arg().none())
       .def("run", run_pool)
       .def("stop", &Pool::stop);
 

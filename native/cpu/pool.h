@@ -13,12 +13,14 @@ namespace p2ptree {
 // One call at a time. The caller is one of the `threads`; the others start at the first large call.
 class Pool {
  public:
-  Pool(Ladder ladder, std::vector<Forest> forests, u32 threads)
-      : ladder_(std::move(ladder)), forests_(std::move(forests)), threads_(threads) {}
+  Pool(u32 size, Ladder ladder, std::vector<Forest> forests, u32 threads)
+      : size(size), ladder_(std::move(ladder)), forests_(std::move(forests)), threads_(threads) {}
   ~Pool() { stop(); }
 
   void run(const Call& call, const Arrays& arrays);
   void stop();
+
+  const u32 size;  // devices
 
  private:
   void help();

@@ -9,18 +9,17 @@ import numpy as np
 
 from p2ptree.errors import InputError
 from p2ptree.planning.planner import whole_number
-from p2ptree.runtime.tables import ALL_REDUCE, MAX_DEVICES, OPS, REDUCE, TYPE_NAMES, TYPES
+from p2ptree.runtime.tables import ALL_REDUCE, MAX_DEVICES, OP_CODES, OPS, REDUCE, TYPE_NAMES, TYPES
 from p2ptree.runtime.views import View
 
-_OP_CODES = {name: code for code, name in enumerate(OPS)}
 _LISTS = (list, tuple)
 _MAX_NBYTES = 2**44 - 1  # what a post can describe
 
 
 def op_code(op: object) -> int:
-    if not isinstance(op, str) or op not in _OP_CODES:
+    if not isinstance(op, str) or op not in OP_CODES:
         raise InputError(f"op is {op!r}; choose one of {', '.join(map(repr, OPS))}")
-    return _OP_CODES[op]
+    return OP_CODES[op]
 
 
 def number_below(value: object, limit: int, name: str) -> int:

@@ -86,7 +86,6 @@ class Engines:
         self.device_count = None if request.devices is None else len(request.devices)
         self._engines: dict[Placement, PoolEngine | CudaEngine] = {}
         self._latest: PoolEngine | CudaEngine | None = None
-        self._latest_count = 0
         self._lock = threading.RLock()
         self._closed = False
         _everywhere.add(self)
@@ -102,16 +101,15 @@ class Engines:
     def turn(self) -> AbstractContextManager[Any]:
         return self._lock
 
-    def try_all_reduce(self, arrays: object, op: object) -> bool:
-        """Repeats the latest call's engine on plain NumPy arrays, with the checks made in native code."""
+    def try_all_reduce(self, arrays: object, op: object, out: object) -> bool:
+        """Plain arrays that lie as the latest call's did need only a few quick checks."""
         with self._lock:
-            engine = self._latest
-            return type(engine) is PoolEngine and engine.try_all_reduce(arrays, op, self._latest_count)
+            return self._latest is not None and self._latest.try_all_reduce(arrays, op, out)
 
     def engine_for(self, gpus: Sequence[int | None]) -> "PoolEngine | CudaEngine":
         placement = tuple(gpus)
         engine = self._engines.get(placement) or self._open(placement)
-        self._latest, self._latest_count = engine, len(placement)
+        self._latest = engine
         return engine
 
     def _open(self, placement: Placement) -> "PoolEngine | CudaEngine":

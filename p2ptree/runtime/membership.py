@@ -103,17 +103,16 @@ class Membership:
             self.gpu.abandon()
 
     def try_all_reduce(self, array: object, op: object) -> bool:
-        """The quick way for a plain NumPy array, with the checks made in native code."""
-        if self.gpu:
-            return False
+        """The quick way for a plain array of NumPy's or, with a GPU, of CuPy's."""
         with self._lock:
             if self._refusal:
                 return False
-            host = self.host
             try:
-                outcome = host.try_all_reduce(array, op, host.look_out)
+                if self.gpu:
+                    return self.gpu.try_all_reduce((array,), op, None)
+                outcome = self.host.try_all_reduce(array, op, self.host.look_out)
                 if outcome:
-                    host.fail(outcome)
+                    self.host.fail(outcome)
             except BaseException as error:
                 self._note(error)
                 raise

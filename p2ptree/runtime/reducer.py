@@ -51,7 +51,7 @@ class Reducer:
         streams: Sequence[Any] | None = None,
     ) -> None:
         """Every array, or every array of `out`, becomes the sum, avg, prod, min or max of all."""
-        if out is not None or streams is not None or not self._engines.try_all_reduce(arrays, op):
+        if streams is not None or not self._engines.try_all_reduce(arrays, op, out):
             self._call(ALL_REDUCE, arrays, arguments.op_code(op), 0, out, streams)
 
     def reduce(

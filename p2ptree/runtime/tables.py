@@ -21,6 +21,8 @@ OPS = ("sum", "avg", "prod", "min", "max")
 SUM, AVG, PROD, MIN, MAX = range(len(OPS))
 TYPE_NAMES = ("float16", "bfloat16", "float32", "float64", "int8", "uint8", "int32", "int64")
 TYPES = tuple(np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name) for name in TYPE_NAMES)
+OP_CODES = {name: code for code, name in enumerate(OPS)}
+TYPE_CODES = {dtype: code for code, dtype in enumerate(TYPES)}
 
 
 def _words(names: str) -> list[tuple[str, Any]]:

@@ -10,11 +10,10 @@ from numpy.typing import NDArray
 
 from p2ptree import _native
 from p2ptree.errors import InputError
-from p2ptree.runtime.tables import TYPE_NAMES, TYPES
+from p2ptree.runtime.tables import TYPE_CODES, TYPE_NAMES, TYPES
 
 Library = Literal["numpy", "cupy", "torch"]
 
-_TYPE_OF_DTYPE = {dtype: code for code, dtype in enumerate(TYPES)}
 _TYPE_OF_TORCH_NAME = {f"torch.{name}": code for code, name in enumerate(TYPE_NAMES)}
 _DLPACK_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
 _DLPACK_HOSTS, _DLPACK_GPUS = (1, 3), (2, 13)  # pageable and pinned; device and managed
@@ -98,7 +97,7 @@ def _unsupported(type_name: object) -> _Unusable:
 
 
 def _type_of(dtype: np.dtype[Any]) -> int:
-    code = _TYPE_OF_DTYPE.get(dtype)
+    code = TYPE_CODES.get(dtype)
     if code is None:
         raise _unsupported(dtype)
     return code

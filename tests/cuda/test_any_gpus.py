@@ -163,10 +163,25 @@ def hold(stream, gpu, released):
         stream.launch_host_func(lambda event: event.wait(60), released)
 
 
-def test_a_call_waits_for_its_streams_and_for_the_call_before_it():
+def on_given(reducer, arrays, streams):
+    reducer.all_reduce(arrays, streams=streams)
+
+
+def on_current(reducer, arrays, streams):
+    for choice in (streams, [cupy.cuda.Stream.null] * len(arrays)):
+        for array, stream in zip(arrays, choice, strict=True):
+            with array.device:
+                stream.use()
+        if choice is streams:
+            reducer.all_reduce(arrays)
+
+
+@pytest.mark.parametrize("call", [on_given, on_current])
+def test_a_call_waits_for_its_streams_and_for_the_call_before_it(call):
     inputs, gpus = exact_inputs(3, 30_001), spread(3)
     arrays, late = upload(np.zeros_like(inputs), gpus), upload(inputs, gpus)
-    first, second, released = new_streams(gpus), new_streams(gpus), threading.Event()
+    first, second = ([by_gpu[gpu] for gpu in gpus] for by_gpu in (new_streams(range(GPUS)) for _ in range(2)))
+    released = threading.Event()
     with p2ptree.Reducer(timeout=60) as reducer:
         reducer.all_reduce(arrays)
         reducer.synchronize()
@@ -174,8 +189,8 @@ def test_a_call_waits_for_its_streams_and_for_the_call_before_it():
         for array, source, stream in zip(arrays, late, first, strict=True):
             with array.device:
                 array.data.copy_from_device_async(source.data, source.nbytes, stream)
-        reducer.all_reduce(arrays, streams=first)
-        reducer.all_reduce(arrays, streams=second)
+        call(reducer, arrays, first)
+        call(reducer, arrays, second)
         time.sleep(0.1)
         assert not any(stream.done for stream in second)
         released.set()
@@ -240,6 +255,25 @@ def test_misplaced_arrays_are_refused_unwritten():
     with pytest.raises(p2ptree.InputError, match="share memory"):
         p2ptree.all_reduce([arrays[0][:3], arrays[0][1:]])
     assert_all_equal(arrays, 1)
+
+
+def test_a_repeated_call_is_checked_like_the_first():
+    gpus = spread(2)
+    with p2ptree.Reducer(devices=gpus) as reducer:
+        a, b = upload(np.ones((2, 8), np.float32), gpus)
+        reducer.all_reduce([a, b])
+        for arrays, op, told in (
+            ([a, b[:4]], "sum", "4 elements"),
+            ([a, b.view(np.int32)], "sum", "is int32"),
+            ([a.view(np.uint32), b.view(np.uint32)], "sum", "has type uint32"),
+            ([a, a], "sum", "share memory"),
+            ([a], "sum", "1 entries"),
+            ([a, b], "mean", "op is"),
+        ):
+            with pytest.raises(p2ptree.InputError, match=told):
+                reducer.all_reduce(arrays, op)
+        reducer.all_reduce([a[:4], b[::2]])
+    np.testing.assert_array_equal(download([a, b]), [[4] * 4 + [2] * 4, [4, 2] * 4])
 
 
 def test_three_processes():

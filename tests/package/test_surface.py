@@ -35,7 +35,7 @@ Communicator.average(self, arrays)
 Communicator.empty(self, shape, dtype='float32')
 Communicator.synchronize(self)
 Communicator.close(self)
-""".split("\n")[1:-1]
+""".strip().splitlines()
 
 
 def public_names(thing):

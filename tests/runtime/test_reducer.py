@@ -100,6 +100,9 @@ def test_out_leaves_the_inputs_alone():
     with p2ptree.Reducer() as reducer:
         reducer.all_reduce([shared] * 3, out=out)
         np.testing.assert_array_equal(out, [3 * shared] * 3)
+        plain, plain_out = [shared + rank for rank in range(3)], [np.zeros(1000) for _ in range(3)]
+        reducer.all_reduce(plain, out=plain_out)
+        np.testing.assert_array_equal([plain[1], *plain_out], [shared + 1, *[3 * shared + 3] * 3])
         reducer.broadcast([shared, -shared, -shared], out=out)
         np.testing.assert_array_equal(out, [shared] * 3)
         reducer.reduce([shared] * 3, out=[None, out[1], None], root=1)

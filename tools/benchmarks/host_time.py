@@ -8,12 +8,13 @@ Kernels are held back meanwhile, so that they take no core from the host.
 import time
 import uuid
 from collections.abc import Callable
+from functools import partial
 from statistics import median
 
 import cupy
-import virtual_gpus
 
 import p2ptree
+import virtual_gpus
 
 ROUNDS, CALLS = 15, 40
 
@@ -48,23 +49,28 @@ def zeros_on(gpu: int) -> "cupy.ndarray":
         return cupy.zeros(256, "float32")
 
 
-def main() -> None:
-    rows = {}
-    for count in (2, 4, 8):
-        arrays = [zeros_on(gpu) for gpu in range(count)]
+def measure() -> dict[str, tuple[float, float]]:
+    rows, arrays = {}, [zeros_on(gpu) for gpu in range(8)]
+    for count in (2, 8):
         with p2ptree.Reducer() as reducer:
-            rows[f"Reducer, {count} GPUs"] = beside_bare_launches(
-                lambda: reducer.all_reduce(arrays),  # noqa: B023
-                reducer.synchronize,
-                range(count),
-            )
+            call = partial(reducer.all_reduce, arrays[:count])
+            rows[f"`Reducer`, {count} GPUs"] = beside_bare_launches(call, reducer.synchronize, range(count))
     with p2ptree.Communicator(str(uuid.uuid4()), 0, 1, device=0) as comm:
-        rows["Communicator"] = beside_bare_launches(
-            lambda: comm.all_reduce(arrays[0]), comm.synchronize, range(1)
+        rows["`Communicator`"] = beside_bare_launches(
+            partial(comm.all_reduce, arrays[0]), comm.synchronize, range(1)
         )
-    print("| microseconds a device | call | bare launch | beyond it |\n|---|--:|--:|--:|")
-    for name, (call_us, bare_us) in rows.items():
-        print(f"| {name} | {call_us:.1f} | {bare_us:.1f} | {call_us - bare_us:.1f} |")
+    return rows
+
+
+def main() -> None:
+    on_default, streams = measure(), []
+    for gpu in range(8):
+        with cupy.cuda.Device(gpu):
+            streams.append(cupy.cuda.Stream(non_blocking=True).use())
+    print("| microseconds a device | stream | call | bare launch | beyond it |\n|---|---|--:|--:|--:|")
+    for stream, rows in (("default", on_default), ("another", measure())):
+        for name, (call_us, bare_us) in rows.items():
+            print(f"| {name} | {stream} | {call_us:.1f} | {bare_us:.1f} | {call_us - bare_us:.1f} |")
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ class PoolEngine:
     def __init__(self, ladder: Sequence[Rung]) -> None:
         self.ladder = ladder
         threads = min(len(os.sched_getaffinity(0)), _MAX_THREADS)
-        self._pool = _native.Pool(limits_of(ladder), forests_of(ladder), threads)
+        self._pool = _native.Pool(len(ladder[0].plan.devices), limits_of(ladder), forests_of(ladder), threads)
         self.try_all_reduce = self._pool.try_all_reduce
 
     def streams_for(self, views: Sequence[View], given: Sequence[object]) -> list[int]:

@@ -2,9 +2,11 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
+from operator import is_
 from typing import Any
 
-from cupy.cuda import runtime
+import cupy
+from cupy.cuda import get_current_stream, runtime
 
 from p2ptree.errors import Error, PeerError
 from p2ptree.planning import Rung
@@ -14,7 +16,7 @@ from p2ptree.runtime.cuda.fabric import EdgeFault, Fabric, pause_until
 from p2ptree.runtime.cuda.queue import Queue, launch_order
 from p2ptree.runtime.lanes import limits_of
 from p2ptree.runtime.messages import Call
-from p2ptree.runtime.tables import MISMATCH, has_arrived, last_finished
+from p2ptree.runtime.tables import ALL_REDUCE, MISMATCH, OP_CODES, TYPE_CODES, has_arrived, last_finished
 from p2ptree.runtime.views import View
 
 _ABORT_GRACE_S = 5.0  # a kernel notices an abort in microseconds, once the work ahead of it is done
@@ -29,11 +31,15 @@ class CudaEngine:
         self.queue = Queue(fabric)
         self._group = fabric.group
         self._limits = limits_of(ladder)
-        self._shot_block_bytes = shot_block_bytes
+        self._workers, self._shot_block_bytes = fabric.layout.tuning.workers, shot_block_bytes
         self._statuses = {rank: fabric.board.statuses[rank] for rank in self._group.gpus}
         self._error: Error | None = None
+        self._held_streams: list[Any] | None = (
+            None  # the last call's, kept alive so that `is` can compare them
+        )
         lifetime.running.add(self)
-        gpus = set(self._group.gpus.values())
+        gpus = list(dict.fromkeys(self._group.gpus.values()))
+        self._distinct_gpus = gpus if len(gpus) == len(self._statuses) else []
         self._displays = [
             gpu for gpu in gpus if runtime.deviceGetAttribute(runtime.cudaDevAttrKernelExecTimeout, gpu)
         ]
@@ -60,18 +66,53 @@ class CudaEngine:
             raise self._error.with_traceback(None)
 
     def workers_for(self, program: int, nbytes: int) -> int:
-        workers = self.fabric.layout.tuning.workers
         if nbytes and not self.ladder[program].plan.one_shot:
-            return workers
-        return min(workers, -(-nbytes // self._shot_block_bytes)) or 1
+            return self._workers
+        wanted = nbytes // self._shot_block_bytes + 1
+        return wanted if wanted < self._workers else self._workers
 
-    def run(self, call: Call, inputs: Sequence[int], outputs: Sequence[int], streams: Sequence[int]) -> None:
+    def try_all_reduce(self, arrays: Any, op: object, out: object) -> bool:
+        """The quick way for contiguous CuPy arrays on GPUs of their own. False leaves them to the checks."""
+        if out is not None or type(op) is not str or op not in OP_CODES or type(arrays) not in (list, tuple):
+            return False
+        if not 0 < len(arrays) == len(self._distinct_gpus) or type(arrays[0]) is not cupy.ndarray:
+            return False
+        dtype, nbytes = arrays[0].dtype, arrays[0].nbytes
+        addresses, streams, handles = [], [], []
+        for array, gpu in zip(arrays, self._distinct_gpus, strict=True):
+            if type(array) is not cupy.ndarray or array.dtype is not dtype or array.nbytes != nbytes:
+                return False
+            memory = array.data
+            if memory.device_id != gpu or not array.flags.c_contiguous:
+                return False
+            addresses.append(memory.ptr)
+            streams.append(stream := get_current_stream(gpu))
+            handles.append(stream.ptr)
+        if (type_ := TYPE_CODES.get(dtype)) is None:
+            return False
+        held = self._held_streams
+        same = held is not None and not self.queue.untracked and all(map(is_, streams, held))
+        self.run((ALL_REDUCE, nbytes, type_, OP_CODES[op], 0), addresses, addresses, handles, same)
+        # The per-thread stream is one object for many streams.
+        self._held_streams = None if runtime.streamPerThread in handles else streams
+        return True
+
+    def run(
+        self,
+        call: Call,
+        inputs: Sequence[int],
+        outputs: Sequence[int],
+        streams: Sequence[int],
+        same_streams: bool = False,
+    ) -> None:
         self.check()
+        self._held_streams = None
         program = bisect_left(self._limits, call[1])
         try:
             if self._displays:
                 self._spare_watchdog(streams)
-            self.queue.launch(call, program, self.workers_for(program, call[1]), inputs, outputs, streams)
+            workers = self.workers_for(program, call[1])
+            self.queue.launch(call, program, workers, inputs, outputs, streams, same_streams)
         except BaseException as error:
             # Some GPUs may have been launched, and would wait for the rest.
             self._error = self._error or PeerError(

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 
 from cupy.cuda import driver, runtime
 
@@ -48,7 +48,7 @@ class Queue:
             for position in gpu.launcher.positions:
                 self.own_streams[position] = gpu.own_stream
         # A launch can block, so ranks that are threads of one process must not share a lock.
-        self._order: AbstractContextManager[object] = launch_order if self._gpus[1:] else nullcontext()
+        self._order: AbstractContextManager[object] = launch_order if self._gpus[1:] else threading.RLock()
         self.untracked = False  # some kernel may have no event after it, as a graph's replays have not
 
     def launch(
@@ -59,8 +59,13 @@ class Queue:
         inputs: Sequence[int],
         outputs: Sequence[int],
         streams: Sequence[int],
+        same_streams: bool = False,
     ) -> None:
-        """One launch a GPU. Nothing here waits for a GPU."""
+        """One launch a GPU. Nothing here waits for a GPU.
+
+        `same_streams` as the last call's need no ordering. Equal handles do not show that: a new stream can
+        be given a destroyed one's.
+        """
         context = driver.ctxGetCurrent()  # `on_gpu` would cost a microsecond a device
         try:
             with self._order:
@@ -71,12 +76,13 @@ class Queue:
                     others = {streams[at] for at in positions} - {stream} if len(positions) > 1 else ()
                     for other in others:
                         gpu.join(stream, other)
-                    if runtime.streamIsCapturing(stream):  # an event cannot tie a graph to work outside it
+                    # An event cannot tie a graph to work outside it. The default stream is never captured.
+                    if stream and runtime.streamIsCapturing(stream):
                         self.untracked = True
                         gpu.launcher.launch(call, program, workers, inputs, outputs, stream)
                     else:
-                        # Even on the same handle: a new stream can be given a destroyed one's.
-                        runtime.streamWaitEvent(stream, gpu.ended)
+                        if not same_streams:
+                            runtime.streamWaitEvent(stream, gpu.ended)
                         gpu.launcher.launch(call, program, workers, inputs, outputs, stream)
                         runtime.eventRecord(gpu.ended, stream)
                     for other in others:
