@@ -1,5 +1,6 @@
 """Runs a function as the ranks of a job, each in a process of its own."""
 
+import gc
 import multiprocessing
 import time
 import traceback
@@ -13,6 +14,7 @@ def job_name():
 
 
 def _run_rank(function, name, rank, size, pipe):
+    gc.freeze()  # or every collection would copy the test process's heap
     try:
         pipe.send((True, function(name, rank, size)))
     except BaseException:

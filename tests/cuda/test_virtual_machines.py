@@ -187,3 +187,23 @@ def test_stamps_that_no_message_touches_are_renewed():
     assert stamps[0, 1:18].tolist() == stamps[1, 1:18].tolist() == list(range(2, 36, 2))
     assert stamps[2, 1:18].tolist() == list(range(3, 37, 2))
     assert (stamps[:, 100:-1] == 0x80808080).all()
+
+
+def launches_of_average():
+    from on_gpus import upload
+
+    import virtual_gpus
+
+    shapes = [(n % 9 + 1, dtype) for n in range(100) for dtype in ("float32", "float16")]
+    lists = [upload([np.ones(*shape) for shape in shapes], [gpu] * 200) for gpu in range(2)]
+    with p2ptree.Reducer() as reducer:
+        reducer.average(lists)
+        reducer.synchronize()
+        before = virtual_gpus.counters()
+        reducer.average(lists)
+        return virtual_gpus.counters() - before
+
+
+def test_average_of_200_arrays_is_three_launches_a_type_and_gpu():
+    counted = virtual.call(synthetic(2), launches_of_average)
+    assert (counted.launches, counted.allocations, counted.host_synchronisations) == (3 * 2 * 2, 0, 0)

@@ -1,8 +1,8 @@
 """Runs the examples in the README and the docs, and follows their links.
 
-A comment on the line above a block changes how it runs: `<!-- not run: why -->`, or
-`<!-- virtual GPUs: MACHINE -->`. In a console block, `...` stands for any text, and a command that is shown
-with no output only has to succeed.
+A comment on the line above a block changes how it runs: `<!-- not run: why -->`,
+`<!-- virtual GPUs: MACHINE -->`, or `<!-- pytest: 1 failed, 2 passed -->` for tests that are meant to fail.
+In a console block, `...` stands for any text, and a command that is shown with no output only has to succeed.
 """
 
 import os
@@ -27,13 +27,13 @@ EXAMPLES = [
 ]
 
 
-def output_of(command, folder):
+def output_of(command, folder, status=0):
     environment = os.environ | {
         "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
         "COLUMNS": "100",
     }
     result = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=400)
-    assert result.returncode == 0, result.stdout + result.stderr
+    assert result.returncode == status, result.stdout + result.stderr
     return result.stdout
 
 
@@ -41,12 +41,15 @@ def output_of(command, folder):
 def test_an_example(comment, language, source, tmp_path):
     for name in ("tools", "examples"):
         (tmp_path / name).symlink_to(REPO / name)
-    machine = comment.removeprefix("virtual GPUs: ").split()
+    machine = comment.split()[2:] if comment.startswith("virtual GPUs: ") else []
     launcher = [sys.executable, "-m", "virtual_gpus", *machine, "--"] if machine else []
     if language == "python":
         (tmp_path / "example.py").write_text(source)
-        is_test = re.search(r"^def test_", source, re.MULTILINE)
-        output_of([*launcher, sys.executable, *(["-m", "pytest"] if is_test else []), "example.py"], tmp_path)
+        if comment.startswith("pytest: "):
+            summary = output_of([sys.executable, "-m", "pytest", "example.py"], tmp_path, status=1)
+            assert f" {comment.removeprefix('pytest: ')} in " in summary.splitlines()[-1]
+        else:
+            output_of([*launcher, sys.executable, "example.py"], tmp_path)
         return
     for step in re.split(r"^\$ ", source, flags=re.MULTILINE)[1:]:
         command, _, shown = step.partition("\n")

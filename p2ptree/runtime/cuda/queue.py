@@ -27,6 +27,7 @@ class _Gpu:
             self.own_stream: int = runtime.streamCreateWithFlags(runtime.streamNonBlocking)
             self.ended: int = runtime.eventCreateWithFlags(runtime.eventDisableTiming)
             self.reached: int = runtime.eventCreateWithFlags(runtime.eventDisableTiming)
+            self.context: int = driver.ctxGetCurrent()
 
     def has_ended(self) -> bool:
         with on_gpu(self.id):
@@ -66,11 +67,13 @@ class Queue:
         `same_streams` as the last call's need no ordering. Equal handles do not show that: a new stream can
         be given a destroyed one's.
         """
-        context = driver.ctxGetCurrent()  # `on_gpu` would cost a microsecond a device
+        context = current = driver.ctxGetCurrent()  # `on_gpu` would cost microseconds a device
         try:
             with self._order:
                 for gpu in self._gpus:
-                    runtime.setDevice(gpu.id)
+                    if current != gpu.context:
+                        current = gpu.context
+                        runtime.setDevice(gpu.id)
                     positions = gpu.launcher.positions
                     stream = streams[positions[0]]
                     others = {streams[at] for at in positions} - {stream} if len(positions) > 1 else ()
@@ -91,7 +94,8 @@ class Queue:
             self.untracked = True
             raise
         finally:
-            driver.ctxSetCurrent(context)
+            if current != context:
+                driver.ctxSetCurrent(context)
 
     def hold_back(self, held: Sequence[int], streams: Sequence[int]) -> None:
         """Keeps the next kernel on the `held` GPUs from starting until all streams have come this far."""
