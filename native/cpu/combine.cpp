@@ -31,6 +31,7 @@ struct ExactFloats {};
 }  // namespace
 
 void combine(const Call& call, const Combination& combination, size_t bytes) {
+  if (combination.source_count == 1 && combination.streamed) return loop_for(kUint8, kSum)(combination, bytes);
   if (combination.source_count > 1) {
     [[maybe_unused]] const ExactFloats exact;
     return loop_for(call.type, call.op)(combination, bytes);

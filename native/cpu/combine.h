@@ -15,6 +15,7 @@ struct Combination {
   char* const* targets;
   u32 target_count;
   Ending ending;
+  u32 streamed = 0;  // the first targets, which are slots, to be written past the caches
 };
 
 using Loop = void (*)(const Combination&, size_t bytes);

@@ -123,6 +123,15 @@ P2PTREE_INLINE Vector<T> divide(Vector<T> sum, u32 divisor) {
   return sum;
 }
 
+// A slot is aligned, and ends on a whole block.
+P2PTREE_INLINE void stream(char* slot, Words stored) {
+#ifdef __AVX2__
+  _mm256_stream_si256(reinterpret_cast<__m256i*>(slot), (__m256i)stored);
+#else
+  __builtin_memcpy(slot, &stored, sizeof stored);
+#endif
+}
+
 // Combines one block in registers: every source is read once and every target written once.
 // `bytes` is a constant where the block is whole.
 template <class Format, Op kOp>
@@ -174,7 +183,8 @@ P2PTREE_INLINE void combine_block(const Combination& job, size_t offset, size_t 
 #pragma GCC unroll 4
     for (size_t u = 0; u < kUnroll; ++u) {
       const Words stored = result[u];
-      if (span(u)) __builtin_memcpy(target + u * kVectorBytes, &stored, span(u));
+      if (t < job.streamed) stream(target + u * kVectorBytes, stored);
+      else if (span(u)) __builtin_memcpy(target + u * kVectorBytes, &stored, span(u));
     }
   }
 }
@@ -185,6 +195,9 @@ void loop(const Combination& combination, size_t bytes) {
   size_t offset = 0;
   for (; offset + kBlockBytes <= bytes; offset += kBlockBytes) combine_block<Format, kOp>(job, offset, kBlockBytes);
   if (offset < bytes) combine_block<Format, kOp>(job, offset, bytes - offset);
+#ifdef __AVX2__
+  if (job.streamed) _mm_sfence();  // a release alone does not order streamed stores
+#endif
 }
 
 template <class Format>

@@ -11,8 +11,8 @@ namespace {
 // Moves each step as it is given.
 class Mover : public Waiter {
  public:
-  Mover(Member& member, const Call& call, Bell& bell, bool crowded, const Lookout& lookout)
-      : Waiter(member, call, bell, crowded, lookout), call_(call), bell_(bell) {
+  Mover(Member& member, const Call& call, Bell& bell, bool crowded, const Lookout& lookout, StoreTrial& stores)
+      : Waiter(member, call, bell, crowded, lookout), call_(call), bell_(bell), stores_(stores) {
     step_.lane = nullptr;
   }
 
@@ -36,15 +36,20 @@ class Mover : public Waiter {
       char* slot = at<char>(step_.targets[t]);
       if (slot && !(target_count && slot == targets[target_count - 1])) targets[target_count++] = slot;
     }
+    const u32 slots = target_count;
     if (step_.output) targets[target_count++] = at<char>(step_.output);
     const u8* scaling = travels_scaled(call_) ? shifts : nullptr;
-    combine(call_, {sources, scaling, source_count, targets, target_count, step_.ending}, step_.bytes);
+    stores_.step(step_.bytes, [&](bool streams) {
+      combine(call_, {sources, scaling, source_count, targets, target_count, step_.ending, streams ? slots : 0},
+              step_.bytes);
+    });
     busy_ = true;
   }
 
  private:
   const Call& call_;
   Bell& bell_;
+  StoreTrial& stores_;
   Step step_;
   bool busy_ = false;
 };
@@ -66,7 +71,7 @@ void Rank::post(Call& call) {
 
 // With no program, this only waits for agreement.
 Outcome Rank::run_lanes(const Call& call, const Program* program, const Lookout& lookout) {
-  Mover mover(member_, call, bell_, crowded_, lookout);
+  Mover mover(member_, call, bell_, crowded_, lookout, stores_);
   Lane* lanes = program ? at<Lane>(program->lanes) : nullptr;
   return Worker<Thread>(member_, call, lanes, program ? at<u64>(program->first_lanes)[1] : 0).run(mover);
 }

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "forest.h"
+#include "store_trial.h"
 #include "thread.h"
 
 namespace p2ptree {
@@ -52,6 +53,7 @@ class Rank {
   const Ladder ladder_;
   const std::vector<Forest> forests_;
   const bool crowded_;
+  StoreTrial stores_;
   std::map<Address, Location> segments_;  // by the address of this rank's part
 };
 
