@@ -31,6 +31,8 @@ OPS = {"sum": np.sum, "prod": np.prod, "min": np.min, "max": np.max}
 def footprint() -> tuple[int, int]:
     """Private memory in use, in KiB, and descriptors. Shared scratch has a fixed size."""
     gc.collect()
+    if cupy := sys.modules.get("cupy"):
+        cupy.get_default_memory_pool().free_all_blocks()  # it caches the blocks of this tool's own arrays
     ctypes.CDLL(None).malloc_trim(0)
     resident_kib = int(Path("/proc/self/status").read_text().split("RssAnon:")[1].split()[0])
     return resident_kib, len(os.listdir("/proc/self/fd"))
@@ -74,6 +76,7 @@ def soak(name: str, rank: int, options: argparse.Namespace) -> None:
                 expected = inputs[rank]
             result = array if isinstance(array, np.ndarray) else array.get()
             assert np.array_equal(result, expected.astype(dtype)), f"call {call} is wrong on rank {rank}"
+            del array
         growth_kib, descriptors = np.subtract(footprint(), before)
     print(f"rank {rank}: {options.calls} calls, none wrong; {growth_kib:+} KiB, {descriptors:+} descriptors")
     assert growth_kib <= ALLOWED_GROWTH_KIB and not descriptors

@@ -2,7 +2,7 @@
 
 A comment on the line above a block changes how it runs: `<!-- not run: why -->`,
 `<!-- virtual GPUs: MACHINE -->`, or `<!-- pytest: 1 failed, 2 passed -->` for tests that are meant to fail.
-In a console block, `...` stands for any text, and a command that is shown with no output only has to succeed.
+In a console block, `...` stands for any text, and a command shown with no output only has to succeed.
 """
 
 import os

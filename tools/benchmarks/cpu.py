@@ -26,7 +26,9 @@ import numpy as np
 import p2ptree
 
 KIB, MIB = 1 << 10, 1 << 20
-CALLS = {4 * KIB: 600, 64 * KIB: 300, MIB: 60, 16 * MIB: 8, 128 * MIB: 3}  # timed in each round
+CALLS = {4 * KIB: 100, 64 * KIB: 60, MIB: 30, 16 * MIB: 5, 128 * MIB: 3}  # timed in each turn
+# A virtual machine's cores can move nearer or farther between turns, so short calls get many turns.
+TURNS_A_ROUND = {4 * KIB: 5, 64 * KIB: 4, MIB: 3, 16 * MIB: 2}
 RANKS = (2, 3, 5)
 WORKER = str(Path(__file__).with_name("cpu_worker.py"))
 SEGMENTED_RING = {
@@ -108,7 +110,7 @@ def interleave(
     for round_ in range(rounds):
         print(f"{ranks} ranks: {', '.join(names)}: round {round_ + 1}", file=sys.stderr)
         for nbytes, count in calls.items():
-            for name in np.roll(names, round_).tolist():
+            for name in np.roll(names, round_).tolist() * TURNS_A_ROUND.get(nbytes, 1):
                 samples[ranks, name, nbytes] += timers[name](nbytes, count)
 
 
@@ -132,7 +134,9 @@ def measure(rounds: int, ranks: list[int]) -> Samples:
                     n: partial(torch, n) for n in ("step-None", "step-gloo", "step-p2ptree")
                 }
                 interleave(samples, size, steps, {0: 20}, rounds)
-                interleave(samples, size, {COMMUNICATOR: timers[COMMUNICATOR]}, {1280 * MIB: 3}, 1)
+                in_turn = ours("growth", 1280 * MIB, 14)  # after an even number of warm-ups
+                samples[size, "growth", 128 * MIB] = in_turn[::2]
+                samples[size, "growth", 1280 * MIB] = in_turn[1::2]
     with p2ptree.Reducer() as reducer:
         timers = {NUMPY: partial(in_process, with_numpy), REDUCER: partial(in_process, reducer.all_reduce)}
         interleave(samples, 1, timers, CALLS | {64 * MIB: 4}, rounds)
@@ -184,7 +188,7 @@ def report(times: dict[tuple[int, str, int], float], ranks: list[int]) -> None:
     )
     print(f"- 3 arrays of 16 MiB: {', '.join(by_type)}.")
     if 2 in ranks:
-        growth = times[2, COMMUNICATOR, 1280 * MIB] / times[2, COMMUNICATOR, 128 * MIB]
+        growth = times[2, "growth", 1280 * MIB] / times[2, "growth", 128 * MIB]
         print(f"- From 128 MiB to 1,280 MiB the time of 2 ranks grows {growth:.1f}-fold.")
         alone, gloo, ours = (times[2, f"step-{name}", 0] * 1e3 for name in ("None", "gloo", "p2ptree"))
         print(

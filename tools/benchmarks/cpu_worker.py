@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Callable
 from functools import cache, partial
+from itertools import cycle
 from multiprocessing.connection import Client
 from typing import Any
 
@@ -48,7 +49,17 @@ def communicator_contestants(address: str, rank: int, size: int) -> dict[str, Co
 
         return contestant
 
-    return {"private": using(partial(np.empty, dtype=np.float32)), "empty": using(comm.empty)}
+    def growth(count: int) -> tuple[Any, Callable[[], object]]:
+        """Takes the whole array and a tenth of it in turn, with no pause in which the cores could move."""
+        array = np.empty(count, np.float32)
+        parts = cycle([array, array[: count // 10]])
+        return array, lambda: comm.all_reduce(next(parts))
+
+    return {
+        "private": using(partial(np.empty, dtype=np.float32)),
+        "empty": using(comm.empty),
+        "growth": growth,
+    }
 
 
 def torch_contestants(address: str, rank: int, size: int) -> dict[str, Contestant]:
