@@ -21,6 +21,8 @@ namespace {
 
 constexpr int kPeerSlots = 8;
 thread_local int current_device = 0;
+thread_local bool context_is_bound = false;
+std::atomic<bool> started;
 bool forked_after_start = false;
 std::atomic<bool> has_context[kMaxGpus];
 
@@ -187,12 +189,14 @@ cudaError_t enter() {
   static const auto start_error = cudaError_t(number("cuda_error"));
   if (start_error) return start_error;
   if (forked_after_start) return cudaErrorInitializationError;
-  return visible().empty() ? cudaErrorNoDevice : cudaSuccess;
+  if (visible().empty()) return cudaErrorNoDevice;
+  if (!started) started = true;
+  return cudaSuccess;
 }
 
 cudaError_t enter_context() {
   RETURN_IF_ERROR(enter());
-  has_context[current_gpu()] = true;
+  has_context[current_gpu()] = context_is_bound = true;
   while (gpus[current_gpu()].wedged) pause();
   return gpus[current_gpu()].sticky_error;
 }
@@ -250,8 +254,22 @@ cudaError_t cudaSetDevice(int device) {
   int gpu;
   RETURN_IF_ERROR(find_gpu(device, gpu));
   current_device = device;
-  has_context[gpu] = true;  // As from CUDA 12 on.
+  has_context[gpu] = context_is_bound = true;  // As from CUDA 12 on.
   return cudaSuccess;
+}
+
+// A context is its GPU's number plus one: there are only primary contexts.
+// The runtime's calls start the driver, and the driver's own do not.
+CUresult cuCtxGetCurrent(CUcontext* context) {
+  if (!started || enter()) return CUDA_ERROR_NOT_INITIALIZED;
+  *context = context_is_bound ? reinterpret_cast<CUcontext>(current_gpu() + 1l) : nullptr;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuCtxSetCurrent(CUcontext context) {
+  if (!started || enter()) return CUDA_ERROR_NOT_INITIALIZED;
+  context_is_bound = false;
+  return context ? CUresult(cudaSetDevice(device_of(intptr_t(context) - 1))) : CUDA_SUCCESS;
 }
 
 CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned* flags, int* active) {

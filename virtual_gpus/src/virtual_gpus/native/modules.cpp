@@ -30,6 +30,13 @@ std::atomic<int> pauses;
 // The two APIs number their errors alike.
 CUresult driver(cudaError_t error) { return CUresult(error); }
 
+// Unlike the runtime's calls, the driver's do not give a thread its context.
+cudaError_t enter_bound_context() {
+  CUcontext context;
+  RETURN_IF_ERROR(cudaError_t(cuCtxGetCurrent(&context)));
+  return context ? enter_context() : cudaErrorDeviceUninitialized;
+}
+
 std::string setting(const char* name) { return getenv(name) ? getenv(name) : ""; }
 
 void run_translator(const std::string& ptx, const std::string& kernel, const std::string& library) {
@@ -80,6 +87,7 @@ int blocks_per_multiprocessor(int block_threads) {
 
 cudaError_t launch_kernel(Launch launch, CUstream handle, void** arguments) {
   StreamPtr stream;
+  RETURN_IF_ERROR(enter_bound_context());
   RETURN_IF_ERROR(enter_stream(handle, stream));
   const Function& function = *launch.function;
   if (function.gpu != current_gpu() || stream->gpu != function.gpu) return cudaErrorInvalidResourceHandle;
@@ -107,21 +115,6 @@ cudaError_t launch_kernel(Launch launch, CUstream handle, void** arguments) {
 
 extern "C" {
 
-// A context is its GPU's number plus one: there are only primary contexts.
-CUresult cuCtxGetCurrent(CUcontext* context) {
-  if (cudaError_t error = enter()) return driver(error);
-  unsigned flags;
-  int active = 0;
-  cuDevicePrimaryCtxGetState(device_of(current_gpu()), &flags, &active);
-  *context = active ? reinterpret_cast<CUcontext>(current_gpu() + 1l) : nullptr;
-  return CUDA_SUCCESS;
-}
-
-CUresult cuCtxSetCurrent(CUcontext context) {
-  if (cudaError_t error = enter()) return driver(error);
-  return context ? driver(cudaSetDevice(device_of(intptr_t(context) - 1))) : CUDA_SUCCESS;
-}
-
 CUresult cuCtxGetDevice(CUdevice* device) { return driver(cudaGetDevice(device)); }
 
 CUresult cuStreamGetCtx(CUstream handle, CUcontext* context) {
@@ -132,7 +125,7 @@ CUresult cuStreamGetCtx(CUstream handle, CUcontext* context) {
 }
 
 CUresult cuModuleLoadData(CUmodule* module, const void* image) {
-  if (cudaError_t error = enter_context()) return driver(error);
+  if (cudaError_t error = enter_bound_context()) return driver(error);
   const char* text = static_cast<const char*>(image);
   const char* target = strstr(text, ".target sm_");
   if (!target) {
