@@ -121,7 +121,7 @@ def open_bench(
         if rival_name == "nccl":
             from p2ptree.trials.nccl import Nccl
 
-            rival = stack.enter_context(closing(Nccl(site.devices, timeout_s)))
+            rival = stack.enter_context(closing(Nccl(site.devices, timeout_s, bool(ready.broken))))
         elif rival_name == "gloo":
             from p2ptree.trials.gloo import Gloo
 

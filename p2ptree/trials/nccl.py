@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 import cupy
+from cupy.cuda import runtime
 
 from p2ptree.errors import Error, InputError
 from p2ptree.trials import buffers
@@ -28,13 +29,16 @@ _TYPES = {
     "bfloat16": 9,
 }
 _OPS = {"sum": 0, "prod": 1, "max": 2, "min": 3, "avg": 4}
+_NOT_READY = 600
 
 
 class Nccl:
     name = "nccl"
 
-    def __init__(self, gpus: Sequence[int], timeout_s: float) -> None:
+    def __init__(self, gpus: Sequence[int], timeout_s: float, peer_access_is_broken: bool) -> None:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")  # its ranks meet by socket, even in one process
+        if peer_access_is_broken:  # NCCL would hang on the edge, and cannot avoid just that one
+            os.environ.update(NCCL_P2P_DISABLE="1", NCCL_NVLS_ENABLE="0")
         self._nccl, self._timeout_s = _binding(), timeout_s
         self._communicators: list[Any] = []
         self._streams = []
@@ -42,7 +46,8 @@ class Nccl:
             with cupy.cuda.Device(gpu):
                 self._streams.append(cupy.cuda.Stream(non_blocking=True))
         with self._plain_errors():
-            self.method = f"version code {self._nccl.get_version()}, in place, on the same arrays."
+            limit = ", without peer access" if os.environ.get("NCCL_P2P_DISABLE") == "1" else ""
+            self.method = f"version code {self._nccl.get_version()}, in place, on the same arrays{limit}."
             self._communicators = self._nccl.NcclCommunicator.initAll(list(gpus))
 
     def measure(self, arrays: Sequence[Any], pattern: Pattern, repeats: Repeats) -> Comparison:
@@ -54,9 +59,11 @@ class Nccl:
 
         def all_reduce() -> None:
             self._nccl.groupStart()
-            for call in calls:
-                call()
-            self._nccl.groupEnd()
+            try:
+                for call in calls:
+                    call()
+            finally:
+                self._nccl.groupEnd()
 
         def count_wrong() -> int:
             return sum(pattern.wrong(result, may_scale_first=True) for result in buffers.fetched(arrays))
@@ -66,6 +73,8 @@ class Nccl:
             return Comparison(timed(all_reduce, self._wait, refill, count_wrong, repeats))
 
     def close(self) -> None:
+        if not all(stream.done for stream in self._streams):
+            self._abort()  # destroying waits for the work, and Ctrl-C cannot end that wait
         while self._communicators:
             self._communicators.pop().destroy()
 
@@ -73,12 +82,15 @@ class Nccl:
         """Polls, because NCCL waits for ever on a broken link."""
         deadline = time.monotonic() + self._timeout_s
         for stream in self._streams:
-            while not stream.done:
+            while (status := runtime.streamQuery(stream.ptr)) == _NOT_READY:
+                for communicator in self._communicators:
+                    communicator.check_async_error()
                 if time.monotonic() > deadline:
                     self._abort()
                     raise Error(
                         f"NCCL did not finish in {self._timeout_s:g} s; `p2ptree doctor` looks for the cause."
                     )
+            runtime.check_status(status)
 
     def _abort(self) -> None:
         while self._communicators:
@@ -88,7 +100,7 @@ class Nccl:
     def _plain_errors(self) -> Iterator[None]:
         try:
             yield
-        except self._nccl.NcclError as error:
+        except (self._nccl.NcclError, runtime.CUDARuntimeError) as error:
             self._abort()
             raise Error(f"NCCL failed ({error}); set NCCL_DEBUG=WARN to see why.") from None
 
@@ -98,7 +110,7 @@ def _binding() -> Any:
         warnings.simplefilter("ignore")  # CuPy's own advice, where the library is absent
         from cupy.cuda import nccl
     if not nccl.available:
-        major = cupy.cuda.runtime.runtimeGetVersion() // 1000
+        major = runtime.runtimeGetVersion() // 1000
         raise InputError(
             f"--compare nccl needs NCCL, which CuPy cannot load: pip install nvidia-nccl-cu{major}"
         )

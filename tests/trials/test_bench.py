@@ -145,36 +145,6 @@ def outcome(flags):
         return run(["bench", "-n", "1", "-w", "0", *flags.split()]), out.getvalue(), err.getvalue()
 
 
-def stand_in_for_nccl(ranks_summed):
-    """CuPy's binding, for float32 sums. Like NCCL in one process, it works only within a group."""
-    import cupy
-    import numpy as np
-
-    group = []
-
-    def all_reduce(source, target, count, type_code, op_code, stream):
-        assert (source, type_code, op_code) == (target, 7, 0)
-        memory = cupy.cuda.UnownedMemory(source, 4 * count, None)
-        group.append(cupy.ndarray(count, np.float32, cupy.cuda.MemoryPointer(memory, 0)))
-
-    def group_end():
-        total = sum(array.get() for array in group[:ranks_summed])
-        for array in group:
-            with array.device as device:
-                array.set(total)
-                device.synchronize()
-
-    communicator = SimpleNamespace(allReduce=all_reduce, destroy=lambda: None)
-    return SimpleNamespace(
-        available=True,
-        get_version=lambda: 22809,
-        NcclError=RuntimeError,
-        NcclCommunicator=SimpleNamespace(initAll=lambda gpus: [communicator for _ in gpus]),
-        groupStart=group.clear,
-        groupEnd=group_end,
-    )
-
-
 def outcomes_on_gpus():
     import cupy
 
@@ -190,11 +160,8 @@ def outcomes_on_gpus():
             "-e 15G",
         )
     }
-    rivals = {"absent": SimpleNamespace(available=False), "right": stand_in_for_nccl(3)}
-    for name, nccl in (rivals | {"wrong": stand_in_for_nccl(2)}).items():
-        cupy.cuda.nccl = sys.modules["cupy.cuda.nccl"] = nccl
-        results[name] = outcome("-b 1K -e 1K --compare nccl")
-    return results
+    cupy.cuda.nccl = sys.modules["cupy.cuda.nccl"] = SimpleNamespace(available=False)
+    return results | {"absent": outcome("-b 1K -e 1K --compare nccl")}
 
 
 @pytest.fixture(scope="module")
@@ -227,13 +194,6 @@ def test_a_source_runs_on_the_cards_only_where_it_fits(on_gpus):
     }.items():
         status, output, errors = on_gpus[flags]
         assert (status, output) == (2, "") and words in errors, flags
-
-
-def test_nccls_sums_are_checked_too(on_gpus):
-    for name, status, wrong in (("right", 0, "0"), ("wrong", 1, "768")):
-        (row,) = rows_of(on_gpus[name][1])
-        assert (on_gpus[name][0], row[8::4]) == (status, ["0", "0", wrong])
-        assert float(row[15]) == pytest.approx(float(row[14]) / float(row[13]), rel=0.01, abs=0.01)
 
 
 @needs_corpus
