@@ -134,6 +134,23 @@ def test_scratch_is_at_most_256_mib_a_gpu_on_real_cards():
     assert 0 < min(sizes) <= max(sizes) <= 256 << 20
 
 
+def launch_of_a_crowded_gpu():
+    from on_gpus import assert_all_equal, upload
+
+    with p2ptree.Reducer(timeout=60) as reducer:
+        arrays = upload(np.ones((8, 99), np.float32), [0] * 8)
+        reducer.all_reduce(arrays)
+        assert_all_equal(arrays, 8)
+        fabric = reducer._engines._latest.fabric
+        return 8 * fabric.layout.tuning.workers, fabric.launchers[0]._threads
+
+
+def test_more_devices_than_multiprocessors_are_all_resident():
+    # A GTX 1050's figures. A multiprocessor has the registers for 512 of the kernel's threads.
+    options = "--multiprocessors 5 --threads-per-multiprocessor 2048"
+    assert virtual.call(synthetic(1), launch_of_a_crowded_gpu, options=options) == (8, 256)
+
+
 def racing_calls(removed="", replacement=""):
     from on_gpus import upload
 
@@ -152,7 +169,11 @@ def racing_calls(removed="", replacement=""):
                 reducer.synchronize()
 
 
-SANITIZED = {"options": "--thread-sanitizer --multiprocessors 4", "timeout": 550}
+SANITIZED = {
+    "options": "--thread-sanitizer --multiprocessors 4",
+    "env": {"TSAN_OPTIONS": "halt_on_error=1"},
+    "timeout": 550,
+}
 
 
 def test_thread_sanitizer_finds_no_race_in_the_kernel():

@@ -54,6 +54,16 @@ def card_of(gpu: int) -> Card:
     return Card(runtime.deviceGetPCIBusId(gpu), uuid, multiprocessors, kernel.block_threads(gpu))
 
 
+def threads_for(cards: Sequence[Card]) -> int:
+    """Devices that share a GPU wait for each other, so their blocks must fit on it together.
+
+    A multiprocessor has the registers for one block of the largest size.
+    """
+    stacked = max(math.ceil(devices / card.multiprocessors) for card, devices in Counter(cards).items())
+    fitting = max(kernel.MAX_THREADS >> (stacked - 1).bit_length(), 2 * kernel.WARP_THREADS)
+    return min(sizing.most_threads, fitting, *(card.threads for card in cards))
+
+
 def tuning_for(cards: Sequence[Card], ladder: Sequence[Rung], threads: int) -> Tuning:
     """The same on all ranks. Blocks take at most half of the multiprocessors, so all are resident at once."""
     sharing = max(Counter(cards).values())
@@ -71,7 +81,7 @@ def open_engine(
     group: Group, cards: Sequence[Card], replan: Replan, verify: bool, names: Sequence[str]
 ) -> CudaEngine:
     """`replan` gives every rank the same ladder, which avoids the pairs that it is given."""
-    threads = min(sizing.most_threads, *(card.threads for card in cards))
+    threads = threads_for(cards)
     faults: list[EdgeFault] = []
     proven: set[RankPair] = set()
     while True:
