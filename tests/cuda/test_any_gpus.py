@@ -20,10 +20,11 @@ from reference import (
 )
 
 import p2ptree
-from p2ptree.runtime.tables import SLOTS
+from p2ptree.runtime.tables import ROOT, SLOTS
 from p2ptree.topology import synthetic
 
 GPUS = cupy.cuda.runtime.getDeviceCount()
+PERIOD = 65521  # a prime, so that a misplaced chunk does not land on its twin
 
 
 def spread(devices):
@@ -33,8 +34,9 @@ def spread(devices):
 def counts_for(reducer):
     """Empty, tiny, ragged, each side of every change of plan, and several times all of the rings."""
     engine = reducer._engines._latest
-    tuning, limits = engine.fabric.layout.tuning, [rung.max_nbytes for rung in engine.ladder[:-1]]
-    ring_bytes = SLOTS * tuning.slot_bytes * tuning.workers * len(engine.ladder[-1].plan.trees)
+    layout, limits = engine.fabric.layout, [rung.max_nbytes for rung in engine.ladder[:-1]]
+    slices = sum(lane.role == ROOT for lane in layout.programs[-1].lanes)
+    ring_bytes = SLOTS * layout.tuning.slot_bytes * slices
     edges = [limit // 4 + extra for limit in limits if limit < 2**20 for extra in (0, 1)]
     return [0, 1, 1027, *edges, 3 * ring_bytes // 4 + 5]
 
@@ -45,10 +47,13 @@ def test_sums_are_exact_for_every_count_of_devices(devices):
         with p2ptree.Reducer(algorithm=algorithm, timeout=60) as reducer:
             reducer.all_reduce(upload(exact_inputs(devices, 1), spread(devices)))
             for count in counts_for(reducer):
-                inputs = exact_inputs(devices, count)
-                arrays = upload(inputs, spread(devices))
+                # On real cards the largest is over 100 MB, so one period is made and repeated.
+                inputs = exact_inputs(devices, min(count, PERIOD))
+                arrays = upload((np.resize(values, count) for values in inputs), spread(devices))
                 reducer.all_reduce(arrays)
-                assert_all_equal(arrays, exact_result(inputs), (algorithm, count))
+                expected = np.resize(exact_result(inputs), count)
+                if not all(np.array_equal(array.get(), expected) for array in arrays):
+                    assert_all_equal(arrays, expected, (algorithm, count))  # far slower, and says where
 
 
 @pytest.fixture(scope="module", params=["one-shot", "pairing", "forest"])
