@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import signal
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -226,9 +227,25 @@ def test_ipc_needs_peer_access_and_outlives_its_exporter(exporter, expected):
     assert virtual.call("dgx1-v100", open_memory_of, exporter, env={"CUDA_VISIBLE_DEVICES": "0"}) == expected
 
 
+def contexts_belong_to_threads():
+    import cupy as cp
+    from cupy.cuda import driver, runtime
+
+    assert status(driver.ctxGetCurrent) == 3
+    assert runtime.getDevice() == driver.ctxGetCurrent() == 0
+    word, fetch = runtime.malloc(4), cp.RawKernel(KERNELS, "fetch")
+    fetch((1,), (1,), (word, word))
+    with ThreadPoolExecutor() as pool:
+        assert pool.submit(driver.ctxGetCurrent).result() == 0 != driver.ctxGetCurrent()
+    driver.ctxSetCurrent(0)
+    assert status(fetch, (1,), (1,), (word, word)) == 201
+    runtime.setDevice(0)
+
+
 def block_and_fork():
     from cupy.cuda import runtime
 
+    contexts_belong_to_threads()
     gate = runtime.hostAlloc(4, 2)
     threading.Timer(0.2, lambda: setattr(ctypes.c_uint32.from_address(gate), "value", 1)).start()
     launch("await", gate, np.uint32(1))
@@ -239,5 +256,5 @@ def block_and_fork():
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 3
 
 
-def test_launch_blocking_refused_ipc_and_fork():
+def test_contexts_launch_blocking_refused_ipc_and_fork():
     virtual.call("rtx4090x2", block_and_fork, options="--no-ipc", env={"CUDA_LAUNCH_BLOCKING": "1"})

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <sstream>
 
 #include "grid.h"
 
@@ -58,9 +59,23 @@ void run_translator(const std::string& ptx, const std::string& kernel, const std
   close(source);
 }
 
+// The PTX less what differs between GPUs without changing its meaning, so that they share a translation:
+// the target, and where a constant is declared, its name, which holds a hash of the compiler's options.
+std::string essence(const std::string& ptx) {
+  std::istringstream lines(ptx);
+  std::string result;
+  for (std::string line; getline(lines, line); result += '\n') {
+    if (line.starts_with(".target")) continue;
+    size_t name = line.starts_with(".global") ? line.find("_INTERNAL_") : line.npos;
+    result += name == line.npos ? line : line.erase(name, line.find_first_of(" [;", name) - name);
+  }
+  return result;
+}
+
 // With no name, the result describes only the module's variables. Null if translation fails.
 const PtxKernel* translated(CUmod_st& module, const std::string& name) {
-  std::string key = std::to_string(std::hash<std::string>{}(module.ptx + name)) + "-" + std::to_string(module.ptx.size());
+  std::string text = essence(module.ptx) + name;
+  std::string key = std::to_string(std::hash<std::string>{}(text)) + "-" + std::to_string(text.size());
   std::string library = *fact("kernel_cache") + "/" + key + ".so";
   if (access(library.c_str(), R_OK)) run_translator(module.ptx, name, library);
   void* loaded = dlopen(library.c_str(), RTLD_NOW);
