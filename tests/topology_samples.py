@@ -1,6 +1,9 @@
 """What the tests of the topology layer share: fixtures, kinds of damage, and views of a Topology."""
 
 import json
+import quopri
+import re
+import textwrap
 from pathlib import Path
 
 FIXTURES = Path(__file__).parent / "topology" / "fixtures"
@@ -50,7 +53,27 @@ DAMAGE = {
     ),
     "colour": _each_line(lambda line: f"\x1b[1;32m{line}\x1b[0m"),
     "twice": lambda text: f"{text}\n{text}",
+    "raw mail": lambda text: quopri.encodestring(text.encode(), quotetabs=True),
+    "raw mail with its header": lambda text: (
+        b'Content-Type: text/plain; charset="UTF-8"\nContent-Transfer-Encoding: quoted-printable\n\n'
+        + quopri.encodestring(text.encode())
+    ),
+    "wrapped by mail": lambda text: wrapped_by_mail(text, 72),
+    "wrapped by a terminal": lambda text: wrapped_by_terminal(text, 80),
 }
+
+
+def _as_shown(text):
+    return re.sub(r"\x1b\[[0-9;]*m", "", text).expandtabs().splitlines()
+
+
+def wrapped_by_mail(text, width):
+    wrapper = textwrap.TextWrapper(width, break_long_words=False, break_on_hyphens=False)
+    return "\n".join(map(wrapper.fill, _as_shown(text)))
+
+
+def wrapped_by_terminal(text, width):
+    return "\n".join(line[at : at + width] for line in _as_shown(text) for at in range(0, len(line), width))
 
 
 def matrix_text(rows):

@@ -5,7 +5,15 @@ import re
 import textwrap
 
 import pytest
-from topology_samples import DAMAGE, FIXTURES, label_rows, matrix_text, sample
+from topology_samples import (
+    DAMAGE,
+    FIXTURES,
+    label_rows,
+    matrix_text,
+    sample,
+    wrapped_by_mail,
+    wrapped_by_terminal,
+)
 
 from p2ptree import InputError
 from p2ptree.topology import parse
@@ -67,6 +75,7 @@ def test_damage_changes_nothing_in_any_text_input(damage):
         ("\n".join(LINES[:3]), "cut: 4 GPU columns, 2 rows (no row for GPU2, GPU3)"),
         ("GPU0 GPU1 CPU Affinity", "cut: 2 GPU columns, 0 rows"),
         ("\n".join(LINES[1:3]), "no header line, and 2 rows of up to 4 cells"),
+        (TEXT.replace("\tGPU3", "")[:-3], "3 GPU columns, 4 rows (no column for GPU3)"),
         (TEXT[:-2], "row GPU3 has 3 of its 4 cells"),
         (TEXT.replace("GPU2\tNODE\tNODE\tX", "GPU2\tNODE\tX\tNODE"), "row GPU2 of the matrix is shifted"),
         (TEXT.replace("NV4", "XGMI"), "unknown link label XGMI between GPU0 and GPU1"),
@@ -78,6 +87,44 @@ def test_damage_changes_nothing_in_any_text_input(damage):
 def test_refusal_names_the_cause(text, words):
     with pytest.raises(InputError, match=re.escape(words)):
         parse(text)
+
+
+def wide_matrix(count, cpus):
+    names = [f"GPU{a}" for a in range(count)]
+    lines = ["\t".join(["", *names, "NIC0", "NIC1", "CPU Affinity", "NUMA Affinity", "GPU NUMA ID"])]
+    for a, name in enumerate(names):
+        node = 2 * a // count
+        nics = ["NODE", "SYS"] if node == 0 else ["SYS", "NODE"]
+        cells = [" X " if a == b else "NV18" for b in range(count)]
+        lines.append("\t".join([name, *cells, *nics, cpus[node], str(node), "", "N/A"]))
+    return "\n".join([*lines, "", "Legend:", "  X = Self"])
+
+
+@pytest.mark.parametrize("wrapped", [wrapped_by_mail, wrapped_by_terminal])
+@pytest.mark.parametrize(
+    ("count", "cpus"),
+    [
+        (8, ["0-55,112-167", "56-111,168-223"]),
+        (16, ["0-23", "24-47"]),
+        (4, [",".join(map(str, range(node, 72, 2))) for node in (0, 1)]),
+    ],
+)
+def test_wrapping_at_any_width_keeps_gpus_and_affinity(wrapped, count, cpus):
+    text = wide_matrix(count, cpus)
+    whole = parse(text)
+    assert (whole.gpu(count - 1).cpu_affinity, whole.gpu(count - 1).numa_node) == (cpus[1], 1)
+    assert [width for width in range(70, 170) if parse(wrapped(text, width)) != whole] == []
+
+
+@pytest.mark.parametrize("below", ["-----", "4", "0 1", "N/A"])
+def test_line_below_a_whole_row_is_no_part_of_it(below):
+    text = "GPU0 GPU1 CPU Affinity\nGPU0 X NV4 0-7\nGPU1 NV4 X 8-15\n"
+    assert parse(text + below) == parse(text)
+
+
+def test_xml_that_is_cut_inside_a_value():
+    text = sample("four.nccl.xml")
+    assert parse(text.replace('link_width="16"', 'link_width="1\n6"')) == parse(text)
 
 
 def test_no_cut_gives_other_links():

@@ -7,7 +7,7 @@ from p2ptree.errors import InputError
 from p2ptree.topology.limits import MAX_SECTIONS, check_gpu_count
 from p2ptree.topology.observation import Observation
 from p2ptree.topology.readers import bandwidth_test, gpu_list, hints, matrix, nccl_xml, saved, simple_p2p
-from p2ptree.topology.readers.paste import clean_lines
+from p2ptree.topology.readers.paste import clean_lines, without_mail_escapes
 
 
 def observations_in(text: str) -> list[Observation]:
@@ -29,7 +29,7 @@ def observations_in(text: str) -> list[Observation]:
 
 
 def _sections(text: str) -> Iterator[Observation]:
-    document, text = saved.read(text)
+    document, text = saved.read(without_mail_escapes(text))
     yield from document
     if "<" in text:
         yield from nccl_xml.read(text)

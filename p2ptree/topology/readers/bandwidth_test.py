@@ -9,6 +9,7 @@ from p2ptree.topology.observation import Claim, Observation, Witness
 from p2ptree.topology.parts import Gpu
 from p2ptree.topology.pci import canonical_bus_id
 from p2ptree.topology.readers.paste import bytes_per_s, model_name
+from p2ptree.topology.readers.wrapping import rejoined
 
 KEYWORDS = ("pcibusid", "peer device", "p2p connectivity", "unidirectional")
 
@@ -17,6 +18,7 @@ _DEVICE = re.compile(
     r"Device:\s?([0-9]{1,4}),(.{1,300}?),\s?pciBusID:\s?(\w{1,2}),\s?pciDeviceID:\s?(\w{1,2}),\s?pciDomainID:\s?(\w{1,8})",
     re.IGNORECASE,
 )
+_DEVICE_START = re.compile(r"Device:\s?[0-9]{1,4},", re.IGNORECASE)
 _ACCESS = re.compile(r"Device=([0-9]{1,4}) (CAN|CANNOT) Access Peer Device=([0-9]{1,4})", re.IGNORECASE)
 _TITLE = re.compile(
     r"P2P (Connectivity) Matrix|Unidirectional P2P=(Disabled|Enabled) Bandwidth( \(P2P Reads\))?",
@@ -28,6 +30,7 @@ _FIGURE = re.compile(r"[0-9]{1,9}(?:\.[0-9]{1,9})?|inf|-?nan", re.IGNORECASE)
 
 
 def read(lines: Sequence[str]) -> Iterator[Observation]:
+    lines = rejoined(lines, _DEVICE_START, _DEVICE)
     run = Observation(_KIND, cuda_order=True)
     seen: set[object] = set()  # what a run prints once; seeing it again means a second run
     for number, line in enumerate(lines):

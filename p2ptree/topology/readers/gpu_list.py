@@ -9,15 +9,18 @@ from p2ptree.topology.limits import MAX_NVLINKS
 from p2ptree.topology.observation import Observation
 from p2ptree.topology.parts import Gpu
 from p2ptree.topology.readers.paste import bytes_per_s, model_name
+from p2ptree.topology.readers.wrapping import rejoined
 
-KEYWORDS = ("(uuid:",)
+KEYWORDS = ("uuid:",)
 
 _GPU = re.compile(r"\bGPU\s{1,8}([0-9]{1,4}):(.{1,300}?)\(UUID:\s{0,8}([^()]{0,100})\)", re.IGNORECASE)
+_GPU_START = re.compile(r"\bGPU\s{1,8}[0-9]{1,4}:", re.IGNORECASE)
 _UUID = re.compile(r"GPU-([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})", re.IGNORECASE)
 _LINK = re.compile(
     r"\bLink\s{1,8}([0-9]{1,2}):\s{0,16}(?:([0-9.,]{1,12})\s{0,8}GB/s|<?(inactive|active|sleep)\b|$)",
     re.IGNORECASE,
 )
+_NO_LINKS_START = re.compile(r"unable to retrieve nvlink", re.IGNORECASE)
 _NO_LINKS = re.compile(r"all links are inactive|does not have or support nvlink", re.IGNORECASE)
 
 
@@ -33,7 +36,7 @@ class _Entry:
 def read(lines: Sequence[str]) -> Iterator[Observation]:
     entries: dict[int, _Entry] = {}
     entry = None
-    for line in lines:
+    for line in rejoined(rejoined(lines, _GPU_START, _GPU), _NO_LINKS_START, _NO_LINKS):
         if match := _GPU.search(line):
             if int(match[1]) in entries:
                 yield _observation(entries)

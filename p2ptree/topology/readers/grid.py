@@ -10,9 +10,12 @@ from p2ptree.errors import InputError
 from p2ptree.topology.access import REFUSALS
 from p2ptree.topology.labels import known_label
 from p2ptree.topology.limits import MAX_GPUS, check_gpu_count
+from p2ptree.topology.readers.wrapping import continue_row, with_whole_names
 
 STATUSES = frozenset({"OK", "U", *REFUSALS})
 
+_AFFINITY_HEADINGS = ("CPUAFFINITY", "NUMAAFFINITY", "GPUNUMAID")
+_LONGEST_HEADER = 10_000
 _MARKUP = re.compile(r"</?[A-Z][^<>]{0,200}>")
 _SPACED_GPU = re.compile(r"\bGPU (?=[0-9]{1,4}(?![\w:,.-]))")
 # Where a prefix touches a row's name: a diff's sign, or the colon of grep or mpirun.
@@ -34,7 +37,11 @@ class Grid:
     columns: list[int] = field(default_factory=list)  # empty if the header line is missing
     rows: dict[int, list[str]] = field(default_factory=dict)  # a GPU's cells, then whatever follows them
     nic_rows: int = 0
-    has_affinity: bool = False
+    header: str = ""  # all from the header line to the first row, without spaces, so that wrapping is undone
+
+    @property
+    def affinities(self) -> int:
+        return sum(heading in self.header for heading in _AFFINITY_HEADINGS)
 
     @property
     def lacks_rows(self) -> bool:
@@ -47,9 +54,10 @@ def is_cell(token: str) -> bool:
 
 def grids(lines: Sequence[str]) -> Iterator[Grid]:
     """The tables. A header without rows may be a sentence, so it counts only if there is no other."""
-    finder = _Finder()
+    finder = _Finder(max(map(len, lines), default=0))
     bare_header, found = None, False
-    for grid in chain(chain.from_iterable(finder.feed(line.upper()) for line in lines), finder.start([])):
+    lines = with_whole_names("\n".join(lines).upper()).splitlines()
+    for grid in chain(chain.from_iterable(map(finder.feed, lines)), finder.start([])):
         if grid.rows:
             found = True
             yield grid
@@ -112,16 +120,18 @@ def _longest_run(tokens: Sequence[str]) -> tuple[list[int], str]:
 class _Finder:
     """Reads line by line. A line may hold a prefix, part of a wrapped row, or a whole flattened table."""
 
-    def __init__(self) -> None:
+    def __init__(self, width: int) -> None:
+        self.width = width  # of the longest line: a terminal cuts words there, and nowhere else
         self.grid = Grid("")
         self.options: list[str] = []  # for the tables to come: `-p2p rw` prints two
         self.open_row: list[str] | None = None
         self.in_header = False
+        self.last_character = " "
 
     def start(self, columns: list[int]) -> Iterator[Grid]:
         grid = self.grid
         if grid.columns:
-            found = bool(grid.rows) or grid.has_affinity
+            found = bool(grid.rows) or "AFFINITY" in grid.header
         else:
             found = len(grid.rows) > 1 and all("X" in row for row in grid.rows.values())
         self.grid, self.open_row = Grid("", columns), None
@@ -131,17 +141,25 @@ class _Finder:
     def feed(self, line: str) -> Iterator[Grid]:
         if "TOPO" in line and (command := _COMMAND.search(line)):
             self.options = list(command[2] or "") if command[1] else ["MP"] if command[3] else []
+        seam = self.last_character + line[0]
+        self.last_character = line[-1] if len(line) == self.width else " "
         counting_nic_rows = self.grid.rows and not self.grid.columns
         if "GPU" not in line and self.open_row is None and not counting_nic_rows:
             self.in_header = False
+            self._extend_header(line.lstrip("> ").split())
             return
         tokens = _tokens(line)
+        if self.open_row and continue_row(self.open_row, tokens, seam, self.grid.affinities, is_cell):
+            self._keep_open(self.open_row)
+            return
         starts = [
             position
             for position, token in enumerate(tokens)
             if (_GPU.fullmatch(token) or _NIC.fullmatch(token)) and _starts_row(tokens, position)
         ]
-        yield from self._lead(tokens[: starts[0]] if starts else tokens, before_row=bool(starts))
+        lead = tokens[: starts[0]] if starts else tokens
+        yield from self._lead(lead, before_row=bool(starts))
+        self._extend_header(lead)
         for start, end in zip(starts, [*starts[1:], len(tokens)], strict=False):
             yield from self._row(tokens[start], tokens[start + 1 : end])
 
@@ -157,15 +175,30 @@ class _Finder:
             yield from self.start(columns)
         else:
             if self.open_row is not None and not before_row:
-                first = next((position for position, token in enumerate(tokens) if is_cell(token)), None)
-                if first is not None and "=" not in tokens:
-                    self.open_row += tokens[first:]
-                if first is None or len(self.open_row) >= len(self.grid.columns):
-                    self.open_row = None
+                self._continue_after_prefix(self.open_row, tokens)
             return
         check_gpu_count(len(self.grid.columns))
         self.in_header = not after
-        self.grid.has_affinity = "AFFINITY" in tokens
+
+    def _extend_header(self, words: list[str]) -> None:
+        if self.grid.columns and not self.grid.rows and len(self.grid.header) < _LONGEST_HEADER:
+            self.grid.header += "".join(words)[:_LONGEST_HEADER]
+
+    def _continue_after_prefix(self, row: list[str], tokens: list[str]) -> None:
+        first = next((position for position, token in enumerate(tokens) if is_cell(token)), None)
+        if first is None or len(row) >= len(self.grid.columns):
+            self.open_row = None
+        elif "=" not in tokens:
+            row += tokens[first:]
+            self._keep_open(row)
+
+    def _keep_open(self, row: list[str]) -> None:
+        """The next line may hold more of a row that lacks cells, NIC columns or affinities."""
+        grid = self.grid
+        affinities = grid.affinities
+        lacks_end = any(map(is_cell, row[-affinities:])) if affinities else _NIC.search(grid.header)
+        unfinished = len(row) < len(grid.columns) or lacks_end or not self.last_character.isspace()
+        self.open_row = row if grid.columns and unfinished else None
 
     def _row(self, name: str, cells: list[str]) -> Iterator[Grid]:
         self.open_row, self.in_header = None, False
@@ -175,7 +208,8 @@ class _Finder:
             return
         index = int(match[1])
         whole = bool(self.grid.columns) and not self.grid.lacks_rows
-        if (whole or not self.grid.columns) and "X" not in cells:
+        lacks_column = whole and index not in self.grid.rows and sum(map(is_cell, cells[:3])) == 3
+        if (whole or not self.grid.columns) and "X" not in cells and not lacks_column:
             return  # a sentence such as "GPU1 OK"
         if index in self.grid.rows:
             width = len(self.grid.columns) or len(cells)
@@ -187,5 +221,4 @@ class _Finder:
         if len(self.grid.rows) == MAX_GPUS:
             raise InputError(f"a matrix has more than {MAX_GPUS} GPUs. Describe one machine at a time.")
         self.grid.rows[index] = cells
-        if len(cells) < len(self.grid.columns):
-            self.open_row = cells
+        self._keep_open(cells)

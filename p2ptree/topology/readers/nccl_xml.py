@@ -22,6 +22,7 @@ from p2ptree.topology.wording import listed, printable
 _COMMENT = re.compile(r"<!--.*?(?:-->|\Z)", re.DOTALL)
 _DOCUMENT = re.compile(r"<!DOCTYPE\s+system|<system(?:\s+version\b|\s*>(?=\s*<))|<graphs\b")
 _END = re.compile(r"</system\s*>")
+_WRAPPED_VALUE = re.compile(r'(="[^"<>=\r\n]{0,100})\r?\n(?=[^"<>=\r\n]{0,100}")')
 _DUMP = (
     "Give the file that NCCL writes with NCCL_TOPO_DUMP_FILE=topo.xml, or the output of `nvidia-smi topo -m`."
 )
@@ -52,7 +53,7 @@ class _BoundedBuilder(TreeBuilder):
 
 
 def read(text: str) -> Iterator[Observation]:
-    text = _COMMENT.sub("", text).replace("\xa0", " ")
+    text = _WRAPPED_VALUE.sub(r"\1", _COMMENT.sub("", text)).replace("\xa0", " ")
     position, has_graphs, has_system = 0, False, False
     while start := _DOCUMENT.search(text, position):
         if start[0] == "<graphs":

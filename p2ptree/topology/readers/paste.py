@@ -1,6 +1,7 @@
 """Undoes what terminals, browsers, mail and logs do to a tool's output."""
 
 import html
+import quopri
 import re
 import unicodedata
 
@@ -20,7 +21,17 @@ _LINE_BREAK = re.compile(r"<br ?/?>|</(?:p|tr|div|li)>", re.IGNORECASE)
 _ENTITY = re.compile(r"&#?[0-9A-Za-z]{1,8};")
 _INVISIBLE = re.compile("[\x00\ufeff\u200b-\u200f\u2060\xad]")
 _SPACE = re.compile("\xc2\xa0|\ufffd")  # a non-breaking space, read in the wrong encoding
+_MAIL_ESCAPE = re.compile(r"=(?:3D|09|20|\r?\n)")
+_PLAIN_EQUALS = re.compile(r"=(?![0-9A-F]{2}|\r?\n)")
+_MAIL_HEADER = re.compile(r"^Content-Transfer-Encoding: {0,8}quoted-printable", re.IGNORECASE | re.MULTILINE)
 _MIXED_CASE = "GeForce Tesla Quadro Ti Ada Generation Blackwell Server Workstation Edition".split()  # noqa: SIM905
+
+
+def without_mail_escapes(text: str) -> str:
+    """Decodes a raw mail: one whose header says quoted-printable, or whose every = is such an escape."""
+    if _MAIL_ESCAPE.search(text) and (not _PLAIN_EQUALS.search(text) or _MAIL_HEADER.search(text)):
+        return quopri.decodestring(text.encode(errors="replace")).decode(errors="replace")
+    return text
 
 
 def clean_lines(text: str) -> list[str]:

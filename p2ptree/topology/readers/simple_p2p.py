@@ -8,6 +8,7 @@ from p2ptree.topology.limits import check_gpu_count
 from p2ptree.topology.observation import Claim, Observation, Witness
 from p2ptree.topology.parts import Gpu
 from p2ptree.topology.readers.paste import bytes_per_s, model_name
+from p2ptree.topology.readers.wrapping import rejoined
 
 KEYWORDS = ("access from", "access between")
 
@@ -18,8 +19,10 @@ _ACCESS = re.compile(
     rf" -> (.{{0,200}}?)\({_GPU}\)\s?:\s?(Yes|No)",
     re.IGNORECASE,
 )
+_ACCESS_START = re.compile(r"access from", re.IGNORECASE)
 _ENABLING = re.compile(rf"Enabling peer access between {_GPU} and {_GPU}", re.IGNORECASE)
 _SPEED = re.compile(rf"cudaMemcpy between {_GPU} and {_GPU}:\s?([0-9.,]{{1,12}})\s?GB/s", re.IGNORECASE)
+_SPEED_START = re.compile(r"cudaMemcpy between", re.IGNORECASE)
 _OUTCOME = re.compile(r"Test passed|Test failed|Verification error|CUDA error at", re.IGNORECASE)
 _WRONG_DATA = "peer access is advertised, but simpleP2P received wrong data"
 _FAILURES = {
@@ -42,7 +45,7 @@ class _Run:
 
 def read(lines: Sequence[str]) -> Iterator[Observation]:
     run = _Run()
-    for line in lines:
+    for line in rejoined(rejoined(lines, _ACCESS_START, _ACCESS), _SPEED_START, _SPEED):
         count, accesses, enabling = _COUNT.search(line), _ACCESS.findall(line), _ENABLING.search(line)
         if count or (run.tested and (accesses or enabling)):
             yield from _observation(run)
