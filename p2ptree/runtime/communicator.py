@@ -46,16 +46,18 @@ class Communicator:
 
     def all_reduce(self, array: Any, op: str = "sum", *, stream: Any = None) -> None:
         """The array becomes the sum, avg, prod, min or max over all ranks."""
-        if stream is not None or not self._member.try_all_reduce(array, op):
+        if stream is not None or not self._member.try_quickly(ALL_REDUCE, array, op, 0):
             self._call(ALL_REDUCE, array, op, 0, stream)
 
     def reduce(self, array: Any, op: str = "sum", *, root: int = 0, stream: Any = None) -> None:
         """Like `all_reduce`, but only the root's array is written."""
-        self._call(REDUCE, array, op, root, stream)
+        if stream is not None or not self._member.try_quickly(REDUCE, array, op, root):
+            self._call(REDUCE, array, op, root, stream)
 
     def broadcast(self, array: Any, root: int = 0, *, stream: Any = None) -> None:
         """The array becomes a copy of the root's."""
-        self._call(BROADCAST, array, "sum", root, stream)
+        if stream is not None or not self._member.try_quickly(BROADCAST, array, "sum", root):
+            self._call(BROADCAST, array, "sum", root, stream)
 
     def barrier(self) -> None:
         """Returns when all ranks have called it, and this rank's earlier calls have ended."""

@@ -106,6 +106,10 @@ class Engines:
         with self._lock:
             return self._latest is not None and self._latest.try_all_reduce(arrays, op, out)
 
+    def try_in_place(self, collective: int, arrays: object, op: object, root: object) -> bool:
+        with self._lock:
+            return self._latest is not None and self._latest.try_in_place(collective, arrays, op, root)
+
     def engine_for(self, gpus: Sequence[int | None]) -> "PoolEngine | CudaEngine":
         placement = tuple(gpus)
         engine = self._engines.get(placement) or self._open(placement)

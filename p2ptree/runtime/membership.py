@@ -13,7 +13,7 @@ from p2ptree.runtime.cpu.plans import cpu_ladder
 from p2ptree.runtime.cpu.rank import RankEngine
 from p2ptree.runtime.job import Job
 from p2ptree.runtime.messages import send
-from p2ptree.runtime.tables import BARRIER, FIRST_COUNT, HOST_CALL, INVALID, last_finished
+from p2ptree.runtime.tables import ALL_REDUCE, BARRIER, FIRST_COUNT, HOST_CALL, INVALID, last_finished
 from p2ptree.runtime.views import View
 from p2ptree.runtime.wording import USER, ladder_named
 
@@ -102,14 +102,16 @@ class Membership:
         if self.gpu:
             self.gpu.abandon()
 
-    def try_all_reduce(self, array: object, op: object) -> bool:
-        """The quick way for a plain array of NumPy's or, with a GPU, of CuPy's."""
+    def try_quickly(self, collective: int, array: object, op: object, root: object) -> bool:
+        """The quick way for a plain array of CuPy's or, without a GPU, for an allreduce of NumPy's."""
         with self._lock:
             if self._refusal:
                 return False
             try:
                 if self.gpu:
-                    return self.gpu.try_all_reduce((array,), op, None)
+                    return self.gpu.try_in_place(collective, (array,), op, root)
+                if collective != ALL_REDUCE:
+                    return False
                 outcome = self.host.try_all_reduce(array, op, self.host.look_out)
                 if outcome:
                     self.host.fail(outcome)

@@ -64,7 +64,8 @@ class Reducer:
         root: int = 0,
     ) -> None:
         """Like `all_reduce`, but only `arrays[root]`, or `out[root]`, is written."""
-        self._call(REDUCE, arrays, arguments.op_code(op), root, out, streams)
+        if not (out is streams is None and self._engines.try_in_place(REDUCE, arrays, op, root)):
+            self._call(REDUCE, arrays, arguments.op_code(op), root, out, streams)
 
     def broadcast(
         self,
@@ -74,7 +75,8 @@ class Reducer:
         streams: Sequence[Any] | None = None,
     ) -> None:
         """Every array, or every array of `out`, becomes a copy of `arrays[root]`."""
-        self._call(BROADCAST, arrays, SUM, root, out, streams)
+        if not (out is streams is None and self._engines.try_in_place(BROADCAST, arrays, "sum", root)):
+            self._call(BROADCAST, arrays, SUM, root, out, streams)
 
     def average(self, lists: Sequence[Sequence[Any]]) -> list[list[Any]]:
         """Averages each position of the devices' lists, in place, and returns the lists.

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Sequence
+from functools import cache
 from types import SimpleNamespace
 from typing import Any, Literal
 
@@ -114,8 +115,13 @@ def _read_cupy(array: Any) -> View:
     return View(array, "cupy", memory.ptr, _type_of(array.dtype), gpu, array.flags.c_contiguous)
 
 
+@cache
+def _torch_type(dtype: Any) -> int | None:
+    return _TYPE_OF_TORCH_NAME.get(str(dtype))
+
+
 def _read_torch(tensor: Any) -> View:
-    code = _TYPE_OF_TORCH_NAME.get(str(tensor.dtype))
+    code = _torch_type(tensor.dtype)
     if code is None:
         raise _unsupported(tensor.dtype)
     on_gpu = tensor.is_cuda

@@ -1,14 +1,18 @@
-"""Times the host's side of a repeated GPU call, beside a bare CuPy launch on each of the same GPUs.
+"""Times the host's side of repeated GPU calls, beside a bare CuPy launch on each of the same GPUs.
 
     tools/virtual-gpus dgx-a100 -- python tools/benchmarks/host_time.py
 
-Kernels are held back meanwhile, so that they take no core from the host.
+Kernels are held back meanwhile, so that they take no core from the host. The rows take turns, so that a
+change in the host's speed meets all of them alike.
 """
 
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from functools import partial
+from itertools import product
 from statistics import median
 
 import cupy
@@ -16,61 +20,79 @@ import cupy
 import p2ptree
 import virtual_gpus
 
-ROUNDS, CALLS = 15, 40
+ROUNDS, CALLS, GPUS = 15, 40, 8
+EMPTY = cupy.RawKernel('extern "C" __global__ void empty() {}', "empty")
 
 
-def beside_bare_launches(
-    call: Callable[[], None], wait: Callable[[], None], gpus: range
-) -> tuple[float, float]:
-    """Microseconds a device, of the call and of the bare launches."""
-    empty = cupy.RawKernel('extern "C" __global__ void empty() {}', "empty")
+@dataclass
+class Row:
+    name: str
+    call: Callable[[], None]
+    wait: Callable[[], None]
+    gpu_count: int
+    streams: Sequence["cupy.cuda.Stream"]
+    calls_us: list[float] = field(default_factory=list)  # a device, as are the next
+    bare_launches_us: list[float] = field(default_factory=list)
 
-    def bare() -> None:
-        for gpu in gpus:
+    def bare_launch(self) -> None:
+        for gpu in range(self.gpu_count):
             cupy.cuda.runtime.setDevice(gpu)
-            empty((1,), (32,), ())
+            EMPTY((1,), (32,), ())
 
-    times: dict[Callable[[], None], list[float]] = {call: [], bare: []}
-    for _ in range(ROUNDS):
-        for function, samples in times.items():
+    def take_turn(self) -> None:
+        for gpu, stream in enumerate(self.streams):
+            with cupy.cuda.Device(gpu):
+                stream.use()
+        for function, samples in ((self.call, self.calls_us), (self.bare_launch, self.bare_launches_us)):
             function()
-            wait()
+            self.wait()
             with virtual_gpus.paused():
                 for _ in range(CALLS):
                     started = time.perf_counter()
                     function()
-                    samples.append(time.perf_counter() - started)
-            wait()
-    return median(times[call]) / len(gpus) * 1e6, median(times[bare]) / len(gpus) * 1e6
+                    samples.append((time.perf_counter() - started) / self.gpu_count * 1e6)
+            self.wait()
+            for gpu in range(self.gpu_count):
+                cupy.cuda.Device(gpu).synchronize()
 
 
-def zeros_on(gpu: int) -> "cupy.ndarray":
-    with cupy.cuda.Device(gpu):
-        return cupy.zeros(256, "float32")
-
-
-def measure() -> dict[str, tuple[float, float]]:
-    rows, arrays = {}, [zeros_on(gpu) for gpu in range(8)]
-    for count in (2, 8):
-        with p2ptree.Reducer() as reducer:
-            call = partial(reducer.all_reduce, arrays[:count])
-            rows[f"`Reducer`, {count} GPUs"] = beside_bare_launches(call, reducer.synchronize, range(count))
-    with p2ptree.Communicator(str(uuid.uuid4()), 0, 1, device=0) as comm:
-        rows["`Communicator`"] = beside_bare_launches(
-            partial(comm.all_reduce, arrays[0]), comm.synchronize, range(1)
+def open_rows(closing: ExitStack) -> list[Row]:
+    arrays, others = [], []
+    for gpu in range(GPUS):
+        with cupy.cuda.Device(gpu):
+            arrays.append(cupy.zeros(256, "float32"))
+            others.append(cupy.cuda.Stream(non_blocking=True))
+    comm = closing.enter_context(p2ptree.Communicator(str(uuid.uuid4()), 0, 1, device=0))
+    callers = [("`Communicator`", comm, arrays[0], 1)]
+    callers += [
+        (f"`Reducer`, {count} GPUs", closing.enter_context(p2ptree.Reducer()), arrays[:count], count)
+        for count in (2, GPUS)
+    ]
+    streams = {"default": [cupy.cuda.Stream.null] * GPUS, "another": others}
+    return [
+        Row(
+            f"{name} | `{method}` | {stream}",
+            partial(getattr(caller, method), argument),
+            caller.synchronize,
+            count,
+            streams[stream],
         )
-    return rows
+        for (name, caller, argument, count), method, stream in product(
+            callers, ("all_reduce", "broadcast"), streams
+        )
+    ]
 
 
 def main() -> None:
-    on_default, streams = measure(), []
-    for gpu in range(8):
-        with cupy.cuda.Device(gpu):
-            streams.append(cupy.cuda.Stream(non_blocking=True).use())
-    print("| microseconds a device | stream | call | bare launch | beyond it |\n|---|---|--:|--:|--:|")
-    for stream, rows in (("default", on_default), ("another", measure())):
-        for name, (call_us, bare_us) in rows.items():
-            print(f"| {name} | {stream} | {call_us:.1f} | {bare_us:.1f} | {call_us - bare_us:.1f} |")
+    with ExitStack() as closing:
+        rows = open_rows(closing)
+        for row in rows * ROUNDS:
+            row.take_turn()
+    print("| microseconds a device | call | stream | in all | bare launch | beyond it |")
+    print("|---|---|---|--:|--:|--:|")
+    for row in rows:
+        call_us, bare_us = median(row.calls_us), median(row.bare_launches_us)
+        print(f"| {row.name} | {call_us:.1f} | {bare_us:.1f} | {call_us - bare_us:.1f} |")
 
 
 if __name__ == "__main__":

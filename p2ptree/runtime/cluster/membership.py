@@ -68,7 +68,7 @@ class ClusterMembership(Membership):
             self._staging = pinned_bytes(self._staging.shape, device)
         self.agree("its opening")
 
-    def try_all_reduce(self, array: object, op: object) -> bool:
+    def try_quickly(self, collective: int, array: object, op: object, root: object) -> bool:
         return False
 
     def refuse(self, error: InputError) -> None:

@@ -23,6 +23,10 @@ class PoolEngine:
         self._pool = _native.Pool(len(ladder[0].plan.devices), limits_of(ladder), forests_of(ladder), threads)
         self.try_all_reduce = self._pool.try_all_reduce
 
+    def try_in_place(self, collective: int, arrays: object, op: object, root: object) -> bool:
+        """On the CPU only `try_all_reduce` is quick."""
+        return False
+
     def streams_for(self, views: Sequence[View], given: Sequence[object]) -> list[int]:
         if any(stream is not None for stream in given):
             raise InputError("streams were given for arrays in host memory; leave them out")

@@ -5,12 +5,14 @@ from collections.abc import Sequence
 from operator import is_
 from typing import Any
 
-import cupy
+from cupy import ndarray
 from cupy.cuda import get_current_stream, runtime
+from cupy.cuda.runtime import streamPerThread
 
 from p2ptree.errors import Error, PeerError
 from p2ptree.planning import Rung
 from p2ptree.runtime import lifetime
+from p2ptree.runtime.arguments import writes
 from p2ptree.runtime.cuda.arrays import stream_of
 from p2ptree.runtime.cuda.fabric import EdgeFault, Fabric, pause_until
 from p2ptree.runtime.cuda.queue import Queue, launch_order
@@ -19,6 +21,7 @@ from p2ptree.runtime.messages import Call
 from p2ptree.runtime.tables import ALL_REDUCE, MISMATCH, OP_CODES, TYPE_CODES, has_arrived, last_finished
 from p2ptree.runtime.views import View
 
+_LISTS = (list, tuple)
 _ABORT_GRACE_S = 5.0  # a kernel notices an abort in microseconds, once the work ahead of it is done
 
 
@@ -30,13 +33,12 @@ class CudaEngine:
         self.faults: list[EdgeFault] = []  # the edges that opening planned round
         self.queue = Queue(fabric)
         self._group = fabric.group
-        self._limits = limits_of(ladder)
+        self._limits, self._one_shot = limits_of(ladder), [rung.plan.one_shot for rung in ladder]
         self._workers, self._shot_block_bytes = fabric.layout.tuning.workers, shot_block_bytes
         self._statuses = {rank: fabric.board.statuses[rank] for rank in self._group.gpus}
         self._error: Error | None = None
-        self._held_streams: list[Any] | None = (
-            None  # the last call's, kept alive so that `is` can compare them
-        )
+        # The last call's, kept alive so that `is` can compare them.
+        self._held_streams: list[Any] | None = None
         lifetime.running.add(self)
         gpus = list(dict.fromkeys(self._group.gpus.values()))
         self._distinct_gpus = gpus if len(gpus) == len(self._statuses) else []
@@ -66,36 +68,46 @@ class CudaEngine:
             raise self._error.with_traceback(None)
 
     def workers_for(self, program: int, nbytes: int) -> int:
-        if nbytes and not self.ladder[program].plan.one_shot:
+        if nbytes and not self._one_shot[program]:
             return self._workers
         wanted = nbytes // self._shot_block_bytes + 1
         return wanted if wanted < self._workers else self._workers
 
-    def try_all_reduce(self, arrays: Any, op: object, out: object) -> bool:
+    def try_all_reduce(self, arrays: object, op: object, out: object) -> bool:
+        return out is None and self.try_in_place(ALL_REDUCE, arrays, op, 0)
+
+    def try_in_place(self, collective: int, arrays: Any, op: object, root: object) -> bool:
         """The quick way for contiguous CuPy arrays on GPUs of their own. False leaves them to the checks."""
-        if out is not None or type(op) is not str or op not in OP_CODES or type(arrays) not in (list, tuple):
+        gpus = self._distinct_gpus
+        if type(arrays) not in _LISTS or not 0 < len(arrays) == len(gpus) or type(arrays[0]) is not ndarray:
             return False
-        if not 0 < len(arrays) == len(self._distinct_gpus) or type(arrays[0]) is not cupy.ndarray:
+        if type(op) is not str or type(root) is not int or not 0 <= root < self._group.size:
             return False
         dtype, nbytes = arrays[0].dtype, arrays[0].nbytes
-        addresses, streams, handles = [], [], []
-        for array, gpu in zip(arrays, self._distinct_gpus, strict=True):
-            if type(array) is not cupy.ndarray or array.dtype is not dtype or array.nbytes != nbytes:
+        op_code, type_ = OP_CODES.get(op), TYPE_CODES.get(dtype)
+        if op_code is None or type_ is None:
+            return False
+        inputs: list[int] = []
+        streams, handles = [], []
+        for array in arrays:
+            if type(array) is not ndarray or array.dtype is not dtype or array.nbytes != nbytes:
                 return False
-            memory = array.data
+            memory, gpu = array.data, gpus[len(inputs)]
             if memory.device_id != gpu or not array.flags.c_contiguous:
                 return False
-            addresses.append(memory.ptr)
+            inputs.append(memory.ptr)
             streams.append(stream := get_current_stream(gpu))
             handles.append(stream.ptr)
-        if (type_ := TYPE_CODES.get(dtype)) is None:
-            return False
+        outputs = inputs if collective == ALL_REDUCE else self._written(collective, root, inputs)
         held = self._held_streams
         same = held is not None and not self.queue.untracked and all(map(is_, streams, held))
-        self.run((ALL_REDUCE, nbytes, type_, OP_CODES[op], 0), addresses, addresses, handles, same)
+        self.run((collective, nbytes, type_, op_code, root), inputs, outputs, handles, same)
         # The per-thread stream is one object for many streams.
-        self._held_streams = None if runtime.streamPerThread in handles else streams
+        self._held_streams = streams if same or streamPerThread not in handles else None
         return True
+
+    def _written(self, collective: int, root: int, inputs: list[int]) -> list[int]:
+        return [inputs[at] * writes(collective, rank, root) for at, rank in enumerate(self._statuses)]
 
     def run(
         self,

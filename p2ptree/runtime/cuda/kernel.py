@@ -6,6 +6,7 @@ import struct
 import threading
 from collections.abc import Sequence
 from functools import cache
+from itertools import count
 from pathlib import Path
 
 import cupy
@@ -26,7 +27,8 @@ _MAX_COPIES = 160
 _COPY_BLOCK_BYTES = 64 << 10
 _MAX_BLOCKS_PER_COPY = 16
 _OLDEST_CAPABILITY = 60
-_LAUNCH_HEAD = "Q6I"
+_LAUNCH_HEAD, _LAUNCH_MEMBER = struct.Struct("Q6I"), struct.Struct("3Q")
+_pack_head, _pack_member = _LAUNCH_HEAD.pack_into, _LAUNCH_MEMBER.pack_into
 _COMPUTE_CAPABILITY_MAJOR, _COMPUTE_CAPABILITY_MINOR = 75, 76
 _LOCAL_INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
 
@@ -119,10 +121,10 @@ class Launcher:
     def __init__(self, gpu: int, positions: list[int], members: list[int], threads: int) -> None:
         """`positions` are those devices' places among a call's arrays, and `members` their tables."""
         self.gpu, self.positions, self._threads = gpu, positions, threads
-        self._members = list(zip(members, positions, strict=True))
+        offsets = count(_LAUNCH_HEAD.size, _LAUNCH_MEMBER.size)
+        self._members = list(zip(offsets, members, positions, strict=False))
         self._function = kernels_on(gpu).collective
-        self._arguments = _Arguments(struct.calcsize(f"{_LAUNCH_HEAD}{3 * MAX_MEMBERS_PER_GPU}Q"))
-        self._pack = struct.Struct(f"{_LAUNCH_HEAD}{3 * len(members)}Q").pack_into
+        self._arguments = _Arguments(_LAUNCH_HEAD.size + _LAUNCH_MEMBER.size * MAX_MEMBERS_PER_GPU)
 
     def launch(
         self,
@@ -134,11 +136,11 @@ class Launcher:
         stream: int,
     ) -> None:
         collective, nbytes, type_, op, root = call
-        arrays: tuple[int, ...] = ()
-        for member, at in self._members:
-            arrays += member, inputs[at], outputs[at]
-        self._pack(self._arguments.buffer, 0, nbytes, collective, type_, op, root, program, workers, *arrays)
-        grid = workers * len(self._members)
+        buffer, grid = self._arguments.buffer, 0
+        _pack_head(buffer, 0, nbytes, collective, type_, op, root, program, workers)
+        for offset, member, at in self._members:
+            _pack_member(buffer, offset, member, inputs[at], outputs[at])
+            grid += workers
         driver.launchKernel(
             self._function, grid, 1, 1, self._threads, 1, 1, 0, stream, self._arguments.address, 0
         )
