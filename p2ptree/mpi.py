@@ -5,6 +5,7 @@ import secrets
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from typing import Any, Literal
 
 import numpy as np
@@ -27,7 +28,8 @@ except ModuleNotFoundError as missing:
 
 __all__ = ["communicator"]
 
-_ROLL_CALL_TAG = 32767  # the highest that every MPI allows
+_HIGHEST_TAG, _ROLL_CALL_TAGS = 32767, 16384  # every MPI allows the first
+_ROLL_CALL = b"p2ptree: who is there?\n"  # its length tells it from a message of the script's
 _SPIN_S, _LONGEST_PAUSE_S = 0.001, 0.005
 _HELLO = np.dtype([("machine", "V16"), ("random", "V16"), ("bad_argument", "?")])
 
@@ -52,12 +54,13 @@ def communicator(
     except InputError as error:
         problem = error  # raised once the others have heard of it
 
+    tag = _fresh_tag(comm)
     own, duplication = comm.Idup()
-    _await_everyone(duplication, comm, timeout_s, [own])
+    _await_everyone(duplication, comm, tag, timeout_s, [own])
     hello = np.array([(machine_id(), secrets.token_bytes(16), problem is not None)], _HELLO)
     hellos = np.empty(comm.size, _HELLO)
     _await_everyone(
-        own.Iallgather(hello.view(np.uint8), hellos.view(np.uint8)), own, timeout_s, [hello, hellos]
+        own.Iallgather(hello.view(np.uint8), hellos.view(np.uint8)), own, tag, timeout_s, [hello, hellos]
     )
     machines = Machines([machine.tobytes() for machine in hellos["machine"]], comm.rank)
     culprits = np.flatnonzero(hellos["bad_argument"]).tolist()
@@ -68,7 +71,20 @@ def communicator(
     if device == "local":
         gpu = machines.local_rank % _gpu_count()
     name = hellos["random"][0].tobytes().hex()
-    return open_communicator(name, machines, lambda: _MpiNetwork(own, machines), gpu, timeout_s)
+    network = _MpiNetwork(own, machines) if machines.local_rank == 0 else None
+    return open_communicator(name, machines, lambda: network, gpu, timeout_s)
+
+
+@cache
+def _openings_key() -> int:
+    return MPI.Comm.Create_keyval()
+
+
+def _fresh_tag(comm: MPI.Intracomm) -> int:
+    """For this opening's roll call, so that what is left of a failed one does not fail the next."""
+    openings = int(comm.Get_attr(_openings_key()) or 0)
+    comm.Set_attr(_openings_key(), openings + 1)
+    return _HIGHEST_TAG - openings % _ROLL_CALL_TAGS
 
 
 def _gpu_count() -> int:
@@ -81,28 +97,28 @@ def _gpu_count() -> int:
         return 1
 
 
-def _await_everyone(request: MPI.Request, comm: MPI.Intracomm, timeout_s: float, buffers: object) -> None:
+def _await_everyone(
+    request: MPI.Request, comm: MPI.Intracomm, tag: int, timeout_s: float, buffers: object
+) -> None:
     """A collective cannot say whom it lacks, so the first rank to lose patience calls the roll."""
     held = (request, buffers)
     _unfinished.append(held)
     present = {comm.rank}
 
-    def all_answered() -> bool:
+    def count_present() -> int:
         status = MPI.Status()
-        while comm.Iprobe(MPI.ANY_SOURCE, _ROLL_CALL_TAG, status):
-            comm.Recv(bytearray(), status.source, _ROLL_CALL_TAG)
-            present.add(status.source)
-        return len(present) == comm.size
+        for rank in set(range(comm.size)) - present if comm.Iprobe(MPI.ANY_SOURCE, tag) else ():
+            if comm.Iprobe(rank, tag, status) and status.count == len(_ROLL_CALL):
+                comm.Recv(bytearray(status.count), rank, tag)
+                present.add(rank)
+        return len(present)
 
-    def ended_or_called() -> bool:
-        return not request or request.Test() or comm.Iprobe(MPI.ANY_SOURCE, _ROLL_CALL_TAG)
-
-    _poll(ended_or_called, timeout_s)
-    if not request:
+    _poll(lambda: count_present() > 1 or request.Test(), timeout_s)
+    if not request and count_present() == 1:
         _unfinished[:] = [other for other in _unfinished if other is not held]
         return
-    _unfinished.extend(comm.Isend(b"", rank, _ROLL_CALL_TAG) for rank in set(range(comm.size)) - present)
-    _poll(all_answered, grace_s(timeout_s))
+    _unfinished.extend(comm.Isend(_ROLL_CALL, rank, tag) for rank in range(comm.size) if rank != comm.rank)
+    _poll(lambda: count_present() == comm.size, grace_s(timeout_s))
     if absent := sorted(set(range(comm.size)) - present):
         raise absence(absent, timeout_s)
     raise PeerError(f"a rank joined after the others had waited {timeout_s:g} s; raise the timeout")

@@ -1,6 +1,8 @@
 """Runs a group's calls on one Communicator, in the order in which they were made."""
 
 import os
+import threading
+import warnings
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -12,7 +14,6 @@ from p2ptree.errors import Error, MismatchError, PeerError
 from p2ptree.runtime import Communicator, lifetime
 from p2ptree.runtime.cluster.machines import check_same, renumbered
 from p2ptree.runtime.cluster.membership import ClusterMembership
-from p2ptree.runtime.job import Departure
 from p2ptree.runtime.wording import HANDED_ON
 from p2ptree.torch.work import Finished, Pending, Tensors
 from p2ptree.torch.worker import Worker
@@ -35,9 +36,10 @@ class Channel:
         self._cluster = self.member if isinstance(self.member, ClusterMembership) else None
         self._worker: Worker | None = None
         self._queued: deque[Pending] = deque()
-        self._untold: Exception | None = None  # of a call that nobody has waited for; closing raises it
-        self._loss_told = False
-        self._pid: int | None = os.getpid()  # None once closed
+        self._queueing = threading.RLock()
+        self._untold: dict[Exception, None] = {}  # of calls that nobody has waited for; closing raises one
+        self._loss_told = self._closed = False
+        self._pid = os.getpid()
 
     def submit(self, job: Job, tensors: Tensors, blocking: bool) -> dist.Work:
         if blocking and not self._queued:
@@ -54,32 +56,43 @@ class Channel:
         return work
 
     def _dispatch(self, complete: Callable[[], None], work: Pending) -> None:
-        # After a close or a fork there is no thread, and the communicator refuses at once.
-        if self._pid != os.getpid() or (self._worker and self._worker.is_current):
-            complete()
-            return
-
         def take_turn() -> None:
             try:
                 complete()
+            except Exception as error:  # CUDA's, from before or after the job
+                self._fail(work, error)
             finally:
                 self._queued.popleft()
 
-        self._worker = self._worker or Worker("p2ptree-calls")
-        self._queued.append(work)
-        self._worker.submit(take_turn)
+        if self._pid == os.getpid() and not (self._worker and self._worker.is_current):
+            with self._queueing:
+                if not self._closed:
+                    self._worker = self._worker or Worker("p2ptree-calls")
+                    self._queued.append(work)
+                    self._worker.submit(take_turn)
+                    return
+        complete()  # After a close or a fork there is no thread, and the communicator refuses at once.
+
+    def make_way_for(self, work: Pending) -> None:
+        """Before a wait for a queued call, which a callback would hold up and a forked child never sees."""
+        if self._pid != os.getpid():
+            self.check_usable()
+        while self._worker and self._worker.is_current and not work.has_run:
+            self._worker.run_next()
 
     def _complete(self, job: Job, work: Pending) -> None:
         try:
             job()
-        except Exception as raised:
-            error = self._for_user(raised) if isinstance(raised, Error) else raised
-            self._untold = self._untold or error
-            work.finish(error)
-            if work.watched:
-                self.told(error)
+        except Exception as error:
+            self._fail(work, self._for_user(error) if isinstance(error, Error) else error)
         else:
             work.finish(None)
+
+    def _fail(self, work: Pending, error: Exception) -> None:
+        self._untold[error] = None
+        work.finish(error)
+        if work.watched:
+            self.told(error)
 
     def _run(self, job: Job) -> None:
         try:
@@ -90,38 +103,39 @@ class Channel:
     def told(self, error: Exception) -> Exception:
         """Notes that the caller is about to get this error."""
         self._loss_told |= isinstance(error, PeerError)
-        if error is self._untold:
-            self._untold = None
+        self._untold.pop(error, None)
         return error
 
     def _for_user(self, error: Error) -> Error:
         return renumbered(error, self._global_ranks)
 
     def agree(self, call: str, wait: bool = True) -> None:
-        """Part of a job: raises on every rank unless all make this call. A GPU compares only its kind."""
+        """Part of a job: raises on every rank unless all make this call.
+
+        Unless the host may wait, a GPU compares only its kind.
+        """
         with self.member:
             if self._cluster:
                 self._cluster.agree(call)
-            elif self.member.gpu:
-                self.member.announce_host_call(HANDED_ON, wait)
-            else:
+                return
+            self.member.announce_host_call(HANDED_ON, wait)
+            if wait or not self.member.gpu:
                 check_same(self.member.gather(call, str, HANDED_ON))
+
+    def exchange(self, report: Callable[[], str]) -> list[str]:
+        """Part of a job that all ranks have agreed on: every rank's report."""
+        with self.member:
+            return self.member.gather(report(), str, HANDED_ON)
+
+    def check_usable(self) -> None:
+        """Raises what a call would, after a failure, a close or a fork."""
+        if self.member._refusal:
+            self._run(self.comm.synchronize)
 
     def check(self) -> None:
         """Raises what has gone wrong on the GPU so far."""
         if (gpu := self.member.gpu) and gpu.failed:
             self._run(self.comm.synchronize)
-
-    def look_for_deaths(self) -> None:
-        """For waits outside a call. Raising inside the membership passes the blame on to later ranks."""
-
-        def fail(gone: Departure) -> None:
-            with self.member:
-                raise PeerError(gone.reason, gone.blamed)
-
-        for gone in self.member._job.departures().values():
-            if gone.died:
-                self._run(partial(fail, gone))
 
     def drain(self) -> None:
         """Returns when the queued calls have run."""
@@ -131,7 +145,7 @@ class Channel:
     def give_up(self) -> None:
         """Fails the call in progress, and with it the communicator."""
         self._loss_told = True
-        if self._pid == os.getpid():
+        if self._pid == os.getpid() and not self._closed:
             self.member.host.board.abort(self.member._job.rank)
             if self.member.gpu:
                 self.member.gpu.abandon()
@@ -147,18 +161,25 @@ class Channel:
         return self.told(self._for_user(error))
 
     def close(self, abandon: bool) -> None:
+        earlier = list(self._untold)  # than the failures that abandoning causes
         try:
             if not abandon:
                 self.drain()
         finally:
-            self._pid = None
+            with self._queueing:
+                self._closed = True
             try:
                 self._run(partial(lifetime.release, self.member, abandon))
             finally:
                 if self._worker:
                     self._worker.stop()
-        if self._untold and not (abandon or self._loss_told):
-            raise self._untold if isinstance(self._untold, Error) else Error(str(self._untold))
+        error = next(iter(earlier if abandon else self._untold), None)
+        if error is None or self._loss_told:
+            return
+        if not abandon:
+            raise error if isinstance(error, Error) else Error(str(error))
+        # Raising would hide the exception that the caller is dealing with.
+        warnings.warn(f"a call failed and nobody was told: {error!r}", RuntimeWarning, stacklevel=1)
 
 
 class CudaChannel(Channel):

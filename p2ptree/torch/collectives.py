@@ -1,8 +1,8 @@
 """The calls that p2ptree makes for a group of torch ranks, and the choice of those that it hands on."""
 
 import hashlib
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from contextlib import ExitStack
 from datetime import timedelta
 from functools import partial
@@ -19,8 +19,10 @@ from p2ptree.runtime.cluster.machines import renumbered
 from p2ptree.runtime.packing import packed
 from p2ptree.runtime.tables import TYPE_NAMES
 from p2ptree.runtime.views import view_of
-from p2ptree.torch import gloo, roster
+from p2ptree.torch import roster
 from p2ptree.torch.channel import Channel, CudaChannel
+from p2ptree.torch.connecting import Exchange, connect
+from p2ptree.torch.gloo import GlooNetwork
 from p2ptree.torch.work import Tensors
 
 _REDUCTIONS: Any = dist.ReduceOp
@@ -52,8 +54,6 @@ def can_reduce(tensor: torch.Tensor) -> bool:
 
 def as_supported_type(tensor: torch.Tensor) -> torch.Tensor:
     """The same memory, for a broadcast, which never looks at the values."""
-    if tensor.dtype in _TYPES:
-        return tensor
     tensor = tensor.detach()
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor.view(_WORDS[tensor.itemsize])
 
@@ -81,33 +81,42 @@ class Collectives:
         except PeerError as error:
             raise renumbered(error, global_ranks) from None
         self._store = store
-        self.cpu = Channel(self._open(None, lambda: None), global_ranks)
+        self._uses: Counter[str] = Counter()
+        self._gloos: list[Any] = []
+        exchange = roster.exchange_through(self.store_for("reports"), rank, len(global_ranks), timeout_s)
+        self.cpu = Channel(self._open(None, exchange), global_ranks)
         lifetime.keep(self, self.cpu)
 
     def store_for(self, use: str) -> Store:
-        """A part of the store that no earlier group has written to."""
-        return PrefixStore(f"{self._roster.name}/{use}", self._store)
+        """A part of the store that no earlier group, and no failed attempt, has written to."""
+        self._uses[use] += 1
+        return PrefixStore(f"{self._roster.name}/{use}-{self._uses[use]}", self._store)
 
-    def _open(self, gpu: int | None, look_out: Callable[[], None]) -> Communicator:
+    def _open(self, gpu: int | None, exchange: Exchange) -> Communicator:
         machines, use = self._roster.machines, "cpu" if gpu is None else "cuda"
 
-        def connect() -> gloo.GlooNetwork:
-            count = len(machines.members)
-            return gloo.GlooNetwork(
-                gloo.connect(self.store_for(use), machines.own, count, self.timeout_s, look_out)
-            )
+        def network() -> GlooNetwork | None:
+            backend = connect(self.store_for(use), machines.leaders, self.rank, self.timeout_s, exchange)
+            return None if backend is None else GlooNetwork(backend)
 
         try:
             return open_communicator(
-                f"{self._roster.name[:16]}-{use}", machines, connect, gpu, self.timeout_s
+                f"{self._roster.name[:16]}-{use}", machines, network, gpu, self.timeout_s
             )
         except (PeerError, MismatchError) as error:
             raise renumbered(error, self.global_ranks) from None
 
-    def new_gloo(self, use: str) -> Any:
-        """A Gloo backend of all ranks."""
-        size = len(self.global_ranks)
-        return gloo.connect(self.store_for(use), self.rank, size, self.timeout_s, self.cpu.look_for_deaths)
+    def new_gloo(self, use: str, channel: Channel) -> Any:
+        """Part of a job of the channel: a Gloo backend of all ranks."""
+        everyone = range(len(self.global_ranks))
+        backend = connect(self.store_for(use), everyone, self.rank, self.timeout_s, channel.exchange)
+        self._gloos.append(backend)  # torch would keep only its C++ half
+        return backend
+
+    def check_usable(self) -> None:
+        """For calls that bypass our queue."""
+        for channel in filter(None, (self.cpu, self.cuda)):
+            channel.check_usable()
 
     def channel_for(self, tensor: torch.Tensor) -> Channel:
         if not tensor.is_cuda:
@@ -117,9 +126,7 @@ class Collectives:
                 raise InputError("this process group has been destroyed; make a new one")
             # A rank that died since the group began would be missed only at the timeout of a new rendezvous.
             self.cpu.submit(partial(self.cpu.agree, "a first CUDA tensor"), [], blocking=True)
-            self.cuda = CudaChannel(
-                self._open(tensor.get_device(), self.cpu.look_for_deaths), self.global_ranks
-            )
+            self.cuda = CudaChannel(self._open(tensor.get_device(), self.cpu.exchange), self.global_ranks)
             lifetime.keep(self, self.cuda)
             Collectives.faulty_edge_found |= bool(self.cuda.member.gpu and self.cuda.member.gpu.faults)
         return self.cuda
@@ -130,20 +137,23 @@ class Collectives:
 
     def all_reduce_many(self, tensors: Tensors, op: str, blocking: bool) -> dist.Work:
         """One message for each type. The tensors are on one device."""
-        channel = self.channel_for(tensors[0])
+        channel, tensors = self.channel_for(tensors[0]), list(tensors)
 
         def job() -> None:
-            with channel.member, channel.member.checking():
-                by_type = defaultdict(list)
-                for index, tensor in enumerate(tensors):
-                    view = view_of(tensor, "tensors", index)
-                    arguments.check_writable(view, f"tensors[{index}]")
-                    by_type[view.type].append(view)
-            channel.agree(described("all_reduce_coalesced", tensors, op=op), wait=False)
-            for views in by_type.values():
-                stream = torch.cuda.current_stream(views[0].gpu).cuda_stream if channel.uses_gpus else None
-                with packed(views, stream, write_back=True) as message:
-                    channel.comm.all_reduce(message, op, stream=stream)
+            # One turn, so that a rank which fails between two messages leaves rather than falls out of step.
+            with channel.member:
+                with channel.member.checking():
+                    by_type = defaultdict(list)
+                    for index, tensor in enumerate(tensors):
+                        view = view_of(tensor, "tensors", index)
+                        arguments.check_writable(view, f"tensors[{index}]")
+                        by_type[view.type].append(view)
+                channel.agree(described("all_reduce_coalesced", tensors, op=op), wait=False)
+                for views in by_type.values():
+                    gpu = views[0].gpu
+                    stream = None if gpu is None else torch.cuda.current_stream(gpu).cuda_stream
+                    with packed(views, stream, write_back=True) as message:
+                        channel.comm.all_reduce(message, op, stream=stream)
 
         return channel.submit(job, tensors, blocking)
 
@@ -153,7 +163,16 @@ class Collectives:
 
     def broadcast(self, tensor: torch.Tensor, root: int, blocking: bool) -> dist.Work:
         channel = self.channel_for(tensor)
-        job = partial(channel.comm.broadcast, as_supported_type(tensor), root)
+        if tensor.dtype in _TYPES:
+            return channel.submit(partial(channel.comm.broadcast, tensor, root), [tensor], blocking)
+        words = as_supported_type(tensor)
+
+        def job() -> None:
+            # The engine would take any two types of one size for the same. A graph holds only data calls.
+            if not (tensor.is_cuda and torch.cuda.is_current_stream_capturing()):
+                channel.agree(described("broadcast", [tensor], root=root), wait=False)
+            channel.comm.broadcast(words, root)
+
         return channel.submit(job, [tensor], blocking)
 
     def barrier(self, blocking: bool, limit: timedelta | None) -> dist.Work:

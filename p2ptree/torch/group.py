@@ -58,14 +58,16 @@ class Group(_ProcessGroup):  # type: ignore[misc]
         self.ours = Collectives(options.store, self.rank(), global_ranks, options.timeout.total_seconds())
         self._batch: list[dist.Work] | None = None
         self._logged: set[str] = set()
+        backends: list[Any] = []
         try:
-            backend = self.ours.new_gloo("gloo")
+            cpu = self.ours.cpu
+            cpu.submit(lambda: backends.append(self.ours.new_gloo("gloo", cpu)), [], blocking=True)
         except BaseException:
             self.ours.close(abandon=True)
             raise
         # torch keeps the group's name, and finds its devices, in the registered backends.
-        fallback.register_gloo(self, backend)
-        self._inner = {("Gloo", "direct"): fallback.gloo_group(options.store, backend)}
+        fallback.register_gloo(self, backends[0])
+        self._inner = {("Gloo", "direct"): fallback.gloo_group(options.store, backends[0])}
 
     def getBackendName(self) -> str:
         return BACKEND_NAME
@@ -127,6 +129,7 @@ class Group(_ProcessGroup):  # type: ignore[misc]
         """CUDA tensors go through the host. Two ranks alone cannot prove their edge, and torch gives a
         group written in Python no way to batch messages, without which NCCL's can deadlock.
         """
+        self.ours.check_usable()
         self._log(name, "Gloo")
         start = getattr(self._inner["Gloo", "direct"], name)
         if not any(tensor.is_cuda for tensor in tensors):
@@ -150,6 +153,7 @@ class Group(_ProcessGroup):  # type: ignore[misc]
         return work
 
     def _hand_on(self, name: str, /, *arguments: Any, **keywords: Any) -> dist.Work:
+        self.ours.check_usable()
         tensor = _first_tensor([*arguments, *keywords.values()])
         if tensor is not None and tensor.is_cuda:
             self.ours.channel_for(tensor)  # its opening proves the peer edges
@@ -163,12 +167,20 @@ class Group(_ProcessGroup):  # type: ignore[misc]
         if not tensors or tensors[0].is_meta or (tensors[0].is_cuda and not is_dense(tensors[0])):
             return self._hand_on(name, tensors, opts)
         channel, call = self.ours.channel_for(tensors[0]), described(name, tensors, **details)
+        tensors = list(tensors)
 
         def job() -> None:
             channel.agree(call)
             inner = self._inner_for(call, tensors[0], "queued-cuda" if channel.uses_gpus else "queued")
-            if work := getattr(inner, name)(tensors, own_opts):
-                work.wait()
+            # The queue's thread does not have the caller's modes.
+            with torch.inference_mode() if any(map(torch.is_inference, tensors)) else torch.no_grad():
+                # Gloo would take a strided tensor for the memory that starts at its address.
+                copies = [tensor.contiguous() if is_dense(tensor) else tensor for tensor in tensors]
+                if work := getattr(inner, name)(copies, own_opts):
+                    work.wait()
+                for tensor, copy in zip(tensors, copies, strict=True):
+                    if copy is not tensor:
+                        tensor.copy_(copy)
 
         # C++ lends its options only for the length of the call.
         own_opts = _options(type(opts), **{key: getattr(opts, key, None) for key in _OPTION_NAMES})
@@ -179,11 +191,12 @@ class Group(_ProcessGroup):  # type: ignore[misc]
         library = "NCCL" if tensor is not None and tensor.is_cuda and dist.is_nccl_available() else "Gloo"
         self._log(call, library)
         if (library, use) not in self._inner:
-            self._inner[library, use] = (
-                self._new_nccl(use)
-                if library == "NCCL"
-                else fallback.gloo_group(self._store, ours.new_gloo(f"gloo-{use}"))
-            )
+            if library == "NCCL":
+                self._inner[library, use] = self._new_nccl(use)
+            else:
+                channel = ours.cpu if tensor is None else ours.channel_for(tensor)
+                backend = ours.new_gloo(f"gloo-{use}", channel)
+                self._inner[library, use] = fallback.gloo_group(self._store, backend)
         return self._inner[library, use]
 
     def _new_nccl(self, use: str) -> dist.ProcessGroup:
@@ -202,9 +215,10 @@ class Group(_ProcessGroup):  # type: ignore[misc]
             settings.log().info("rank %d hands %s to %s", self.ours.global_ranks[self.rank()], call, library)
 
     def shutdown(self) -> None:
-        """Queued calls finish first, unless an exception is on its way up."""
+        """Queued calls finish first, unless the script is failing."""
+        error = sys.exception()
         try:
-            self.ours.close(abandon=sys.exception() is not None)
+            self.ours.close(abandon=bool(error.code) if isinstance(error, SystemExit) else error is not None)
         finally:
             for inner in self._inner.values():
                 inner.shutdown()

@@ -55,6 +55,10 @@ class Pending(dist.Work):
         self.watched = False  # through its future, which tells its holder of an error
         self.limit = _NO_LIMIT
 
+    @property
+    def has_run(self) -> bool:
+        return self._finished.is_set()
+
     def finish(self, error: Exception | None) -> None:
         """Runs the future's callbacks. On a GPU, the call's stream must be current."""
         self.error = error
@@ -68,6 +72,8 @@ class Pending(dist.Work):
 
     def wait(self, timeout: timedelta = _NO_LIMIT) -> bool:
         limit_s = (timeout if timeout > _NO_LIMIT else self.limit).total_seconds() or None
+        if not self.has_run:
+            self._channel.make_way_for(self)
         try:
             finished = self._finished.wait(limit_s)
         except BaseException:
@@ -83,7 +89,7 @@ class Pending(dist.Work):
         return True
 
     def is_completed(self) -> bool:
-        return self._finished.is_set() and (self._on_gpu is None or bool(self._on_gpu.query()))
+        return self.has_run and (self._on_gpu is None or bool(self._on_gpu.query()))
 
     def is_success(self) -> bool:
         return self.error is None
@@ -97,7 +103,9 @@ class Pending(dist.Work):
 
     def get_future(self) -> Future[Any]:
         self.watched = True
-        if self._finished.is_set():
+        if not self.has_run:
+            self._channel.make_way_for(self)
+        if self.has_run:
             if self.error is None:
                 return self._future
             self._channel.told(self.error)

@@ -15,9 +15,14 @@ class Worker:
         self._thread.start()
 
     def _run(self) -> None:
-        while job := self._jobs.get():
+        while self.run_next():
+            pass
+
+    def run_next(self) -> bool:
+        """False at the end. A job may call this, to let the next one overtake it."""
+        if job := self._jobs.get():
             job()
-            del job  # or its tensors would live until the next job
+        return job is not None
 
     @property
     def is_current(self) -> bool:

@@ -127,6 +127,37 @@ def test_other_calls_go_to_gloo_between_our_queued_ones(machines, caplog):
     run_group(work, machines)
 
 
+def test_handed_on_reductions_take_strided_and_inference_tensors():
+    def work(rank, size):
+        bits = torch.tensor([1 << rank, 8 << rank] * 3)
+        dist.all_reduce(bits[::2], ReduceOp.BOR)
+        assert bits.tolist() == [3, 8 << rank] * 3
+        with torch.inference_mode():
+            sparse = torch.eye(2).to_sparse()
+            dist.all_reduce(sparse, async_op=True).wait()
+            assert torch.equal(sparse.to_dense(), 2 * torch.eye(2))
+
+    run_group(work, [0, 0])
+
+
+def test_a_list_may_change_and_a_callback_may_wait_once_their_calls_are_queued():
+    def work(rank, size):
+        tensors = [torch.ones(1) for _ in range(5)]
+        if rank == 1:
+            dist.recv(torch.zeros(1), 0)
+        first, second, third = (dist.all_reduce(tensor, async_op=True) for tensor in tensors[:3])
+        bucket = tensors[3:]
+        last = dist.group.WORLD.allreduce_coalesced(bucket)
+        bucket.clear()
+        first.get_future().then(lambda _: (second.wait(), third.get_future().wait()))
+        if rank == 0:
+            dist.send(torch.zeros(1), 1)
+        last.wait()
+        assert [tensor.item() for tensor in tensors] == [2] * 5
+
+    run_group(work, [0, 0])
+
+
 def test_asynchronous_calls_return_before_a_late_rank_comes():
     def work(rank, size):
         tensors = [torch.full([10], float(index)) for index in range(20)]

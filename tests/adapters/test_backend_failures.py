@@ -1,5 +1,6 @@
 """Ranks of a torch group that disagree, die, stop or never come."""
 
+import gc
 import multiprocessing
 import os
 import random
@@ -52,6 +53,8 @@ def test_disagreement_raises_everywhere_and_writes_nothing(machines):
             lambda: dist.all_reduce(ones.view(torch.int16) if odd else ones),
             lambda: dist.all_reduce(ones.view(torch.int16)[odd:]),
             lambda: dist.broadcast(ones, int(odd)),
+            lambda: dist.broadcast(ones.view(torch.uint32) if odd else ones, 0),
+            lambda: dist.broadcast(ones.view(torch.float8_e5m2 if odd else torch.float8_e4m3fn), 0),
             lambda: dist.barrier() if odd else dist.reduce(ones, 0),
             lambda: dist.all_reduce_coalesced(list(ones.split([3, 5] if odd else [5, 3]))),
         ):
@@ -67,8 +70,28 @@ def test_disagreement_raises_everywhere_and_writes_nothing(machines):
 
 def test_an_error_that_nobody_waited_for_comes_at_the_end():
     def work(rank, size):
-        dist.all_reduce(torch.ones(rank), async_op=True)
-        with pytest.raises(MismatchError):
+        def with_forgotten_error():
+            group = dist.new_group()
+            heard, _ = (dist.all_reduce(torch.ones(rank + n), group=group, async_op=True) for n in (0, 10))
+            dist.barrier(group)
+            with pytest.raises(MismatchError):
+                heard.wait()
+            return group
+
+        def destroy_during(exception):
+            group = with_forgotten_error()
+            dist.barrier()
+            try:
+                raise exception
+            finally:
+                dist.destroy_process_group(group)
+
+        with pytest.raises(MismatchError, match="10 float32"):
+            destroy_during(SystemExit(0))
+        with pytest.warns(RuntimeWarning, match="10 float32"), pytest.raises(KeyError):
+            destroy_during(KeyError())
+        with_forgotten_error()
+        with pytest.raises(MismatchError, match="10 float32"):
             dist.destroy_process_group()
 
     run_group(work, [0, 0])
@@ -165,11 +188,55 @@ def test_a_loss_is_raised_once_and_destroying_then_returns():
         works = [dist.all_reduce(torch.ones(1), async_op=True) for _ in range(5)]
         with blaming(1):
             works[2].wait()
+        with blaming(1):
+            dist.all_gather([torch.ones(1)] * 2, torch.ones(1))
         # This is how C++ sees a failure.
         with pytest.raises(RuntimeError, match="rank 1 died"):
             works[3].get_future().wait()
 
     run_group(work, [0, 0], timeout_s=NEVER_S, may_die=[1])
+
+
+@pytest.mark.parametrize("machines", [[0, 0, 0], [0, 0, 1]], ids=str)
+def test_a_rank_whose_gloo_cannot_start_is_named_and_nothing_is_left(machines):
+    def work(rank, size):
+        def tasks_and_descriptors():
+            gc.collect()
+            return [len(os.listdir(f"/proc/self/{kind}")) for kind in ("task", "fd")]
+
+        def set_interface(name):
+            if rank == 2:
+                os.environ["GLOO_SOCKET_IFNAME"] = name
+
+        before = tasks_and_descriptors()
+        set_interface("missing")
+        with blaming(2):
+            dist.new_group()
+        assert tasks_and_descriptors() == before
+        set_interface("lo")
+        group = dist.new_group([1, 2], use_local_synchronization=True)
+        if rank == 0:
+            return
+        bits = torch.tensor([rank])
+        set_interface("missing")
+        with blaming(2):  # these calls get a Gloo of their own
+            dist.all_reduce(bits, dist.ReduceOp.BOR, group, async_op=True).wait()
+        set_interface("lo")
+        dist.all_reduce(bits, dist.ReduceOp.BOR, group)
+        assert bits.item() == 3
+
+    run_group(work, machines, timeout_s=NEVER_S)
+
+
+def test_a_leader_leaves_without_starting_a_thread():
+    def work(rank, size):
+        def refuse(thread):  # as Python 3.12 does in an exit handler
+            raise RuntimeError("can't create new thread at interpreter shutdown")
+
+        threading.Thread.start = refuse
+        dist.destroy_process_group()
+
+    run_group(work, [0, 1])
 
 
 def test_a_barrier_keeps_its_own_timeout():
@@ -214,18 +281,34 @@ def test_ctrl_c_ends_a_wait_and_the_others_hear_of_it(machines, wait):
     run_group(work, machines, timeout_s=NEVER_S)
 
 
-def test_a_forked_child_cannot_use_the_group_and_does_not_harm_it():
-    def in_child():
-        with pytest.raises(InputError, match="parent"):
-            dist.all_reduce(torch.ones(1), async_op=True).wait()
+@pytest.mark.parametrize("machines", [[0, 0], [0, 1]], ids=str)
+def test_a_forked_child_cannot_use_the_group_and_does_not_harm_it(machines):
+    def in_child(unfinished):
+        tensor = torch.ones(1)
+        for call in (
+            unfinished.wait,
+            lambda: dist.all_reduce(tensor, async_op=True).wait(),
+            lambda: dist.all_gather([tensor] * 2, tensor),
+            lambda: dist.send(tensor, 1),
+        ):
+            with pytest.raises(InputError, match="parent"):
+                call()
+        dist.destroy_process_group()
+        gc.collect()
 
     def work(rank, size):
         tensor = torch.ones(1)
+        if rank == 1:
+            dist.recv(torch.zeros(1), 0)
+        unfinished = dist.all_reduce(tensor, async_op=True)
+        if rank == 0:
+            child = FORKED.Process(target=in_child, args=[unfinished])
+            child.start()
+            child.join(60)
+            child.kill()
+            dist.send(torch.zeros(1), 1)
+            assert child.exitcode == 0
         dist.all_reduce(tensor, async_op=True).wait()
-        child = FORKED.Process(target=in_child)
-        child.start()
-        child.join()
-        dist.all_reduce(tensor, async_op=True).wait()
-        assert (child.exitcode, tensor.item()) == (0, 4)
+        assert tensor.item() == 4
 
-    run_group(work, [0, 0])
+    run_group(work, machines)

@@ -10,14 +10,13 @@ from p2ptree.runtime.communicator import Communicator
 
 
 def open_communicator(
-    name: str, machines: Machines, connect: Callable[[], Network], device: int | None, timeout_s: float
+    name: str, machines: Machines, connect: Callable[[], Network | None], device: int | None, timeout_s: float
 ) -> Communicator:
-    """Where there are several machines, each leader calls `connect`."""
+    """Where there are several machines, all ranks call `connect`, which gives each leader its network."""
     arguments.device_count(max(map(len, machines.members)), "the number of ranks on one machine")
     if not machines.others:
         return Communicator(name, machines.rank, machines.size, device, timeout_s)
-    network = connect() if machines.local_rank == 0 else None
-    member = ClusterMembership(f"{name}-{machines.own}", machines, network, device, timeout_s)
+    member = ClusterMembership(f"{name}-{machines.own}", machines, connect(), device, timeout_s)
     return _Cluster(member, machines, device)
 
 

@@ -113,6 +113,16 @@ def bad_openings():
         with pytest.raises(p2ptree.PeerError):
             p2ptree.mpi.communicator(everyone, timeout=2)
     WORLD.barrier()
+    p2ptree.mpi.communicator(everyone, timeout=120).close()
+
+
+def messages_of_the_script_are_left_alone():
+    everyone = WORLD.Dup()
+    sent = everyone.isend(RANK, (RANK + 1) % SIZE, tag=32767)
+    everyone.probe(tag=32767)
+    p2ptree.mpi.communicator(everyone, timeout=120).close()
+    assert everyone.recv(tag=32767) == (RANK - 1) % SIZE
+    sent.wait()
 
 
 for layout in ([0, 0, 0, 0, 0], [0, 0, 0, 1, 1], [0, 1, 0, 2, 1]):
@@ -135,4 +145,5 @@ for layout in ([0, 0, 0, 0, 0], [0, 0, 0, 1, 1], [0, 1, 0, 2, 1]):
 blames(4, lambda comm: None, timeout=2)
 blames(1, lambda comm: None, timeout=2)
 bad_openings()
+messages_of_the_script_are_left_alone()
 p2ptree.mpi.communicator(WORLD).barrier()  # never closed
