@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Protocol
+from typing import Annotated, Protocol
 
 import msgspec
 import numpy as np
@@ -38,7 +38,7 @@ class Alarm(msgspec.Struct, array_like=True):
     """The one message that a leader sends as it leaves. Ranks have the job's numbers."""
 
     reason: str
-    blamed: list[int]
+    blamed: list[Annotated[int, msgspec.Meta(ge=0)]]
     passes: int = 0  # those that the sender finished, and that others can still finish
     certain: bool = True  # otherwise it has only run out of patience, and asks who is there
 
@@ -55,7 +55,7 @@ class Alarm(msgspec.Struct, array_like=True):
     @staticmethod
     def unpacked(data: Bytes) -> "Alarm | None":
         raw = data.tobytes()
-        with suppress(msgspec.DecodeError):
+        with suppress(msgspec.DecodeError, UnicodeDecodeError):
             return msgspec.msgpack.decode(raw[2 : 2 + int.from_bytes(raw[:2])], type=Alarm)
         return None
 

@@ -195,9 +195,8 @@ class ClusterMembership(Membership):
         alarm = None if self._notice is None else Alarm.unpacked(self._notice)
         if alarm is None:
             rank = self._machines.local_rank
-            local = (
-                error if isinstance(error, PeerError) else PeerError(f"rank {rank} failed: {error}", [rank])
-            )
+            cause = "was interrupted" if isinstance(error, KeyboardInterrupt) else f"failed: {error}"
+            local = error if isinstance(error, PeerError) else PeerError(f"rank {rank} {cause}", [rank])
             named = renumbered(local, self._machines.neighbours)
             alarm = Alarm(str(named), [self._machines.neighbours[rank] for rank in local.ranks])
         if self._leaders:
