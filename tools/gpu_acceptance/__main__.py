@@ -76,9 +76,15 @@ def _run(name: str, machine_step: dict[str, Any], small: bool, limit_s: float) -
 
 def _summary(step: dict[str, Any]) -> str:
     took = f" ({step['time_s']:.0f} s)" if "time_s" in step else ""
-    last_words = step["errors"].strip().rpartition("\n")[2] if step["status"] == child.FAILED else ""
-    why = last_words[:200] or step["reason"]
+    why = (_failure(step)[:200] if step["status"] == child.FAILED else "") or step["reason"]
     return f"{step['status']}{took}{f': {why}' if why else ''}"
+
+
+def _failure(step: dict[str, Any]) -> str:
+    """The doctor's gravest finding, or the first failed case or test, or else the last error."""
+    findings = [finding["cause"] for result in step["results"] for finding in result.get("findings", ())]
+    cases = [line for line in step["output"].splitlines() if line.startswith("FAILED ")]
+    return str([*findings, *cases, step["errors"].strip().rpartition("\n")[2]][0])
 
 
 if __name__ == "__main__":

@@ -16,6 +16,9 @@ GRACE_S = 2.0  # after each of SIGTERM and SIGKILL
 
 _KEPT_CHARACTERS = 20_000
 _LOOPBACK_ONLY = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+# Ranks that a launcher starts get these too. With a safe path, a clone's sources, which lack the native
+# module, do not hide the installed package.
+_FOR_PYTHON = {"PYTHONSAFEPATH": "1", "PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1"}
 
 
 def run(command: Sequence[str], limit_s: float) -> dict[str, Any]:
@@ -27,7 +30,7 @@ def run(command: Sequence[str], limit_s: float) -> dict[str, Any]:
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=errors,
-            env=os.environ | _LOOPBACK_ONLY | {"PYTHONUNBUFFERED": "1"},
+            env={"NCCL_DEBUG": "WARN"} | os.environ | _LOOPBACK_ONLY | _FOR_PYTHON,
             start_new_session=True,
         )
         try:

@@ -49,7 +49,17 @@ def main() -> None:
     from cupy.cuda import runtime
 
     tell(cupy=cupy.__version__, cuda_driver=runtime.driverGetVersion(), cuda=runtime.runtimeGetVersion())
-    tell(gpus=runtime.getDeviceCount())
+    gpus = range(runtime.getDeviceCount())
+    tell(
+        gpus=len(gpus),
+        exclusive=[gpu for gpu in gpus if runtime.deviceGetAttribute(runtime.cudaDevAttrComputeMode, gpu)],
+        watchdog=[
+            gpu for gpu in gpus if runtime.deviceGetAttribute(runtime.cudaDevAttrKernelExecTimeout, gpu)
+        ],
+        multiprocessors=[
+            runtime.deviceGetAttribute(runtime.cudaDevAttrMultiProcessorCount, gpu) for gpu in gpus
+        ],
+    )
     with warnings.catch_warnings(action="ignore"):
         from cupy.cuda import nccl
     tell(nccl=nccl.get_version() if nccl.available else None)

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-# With -P, a clone's sources do not hide the installed package.
-_PYTHON = (sys.executable, "-P", "-m")
+_PYTHON = (sys.executable, "-m", "gpu_acceptance.traced")
 _CUDA_TESTS = Path(__file__).resolve().parents[2] / "tests/cuda/test_any_gpus.py"
 _MOST_DDP_RANKS = 3
+TIMEOUT_S = 20  # well within a step's time, so that a wait ends in an error that says who was awaited
 
 # Each step's share of the time that is left when it starts. What it does not use goes to those after it.
 SHARES = {
@@ -38,7 +38,9 @@ def step_for(name: str, machine: Mapping[str, Any], small: bool) -> Step:
     if not gpus:
         return Step(reason="CuPy can use no GPU; the machine step says why")
     largest = "128K" if small else "128M"
-    bench = (*_PYTHON, "p2ptree", "bench", "--engine", "cuda", "--json", "-e", largest, "-f", "4")
+    # Not --json, which prints nothing until the end.
+    on_gpus = ("--engine", "cuda", "-T", str(TIMEOUT_S))
+    bench = (*_PYTHON, "p2ptree", "bench", *on_gpus, "-e", largest, "-f", "4")
     if name == "bench":
         return Step(bench)
     if name == "compare":
@@ -47,14 +49,9 @@ def step_for(name: str, machine: Mapping[str, Any], small: bool) -> Step:
         return _torch(gpus, machine)
     if name == "check":
         count = ("-g", "2") if small else ()
-        return Step((*_PYTHON, "p2ptree", "check", "--engine", "cuda", "--json", *count))
+        return Step((*_PYTHON, "p2ptree", "check", *on_gpus, *count))
     if name == "tests":
-        if not machine["packages"]["pytest"]:
-            return Step(reason="pytest is not installed")
-        chosen = ("-k", "every_count and 3") if small else ()
-        return Step(
-            (*_PYTHON, "pytest", "-v", "--tb=short", "-p", "no:cacheprovider", str(_CUDA_TESTS), *chosen)
-        )
+        return _tests(machine, small)
     return Step((*_PYTHON, "gpu_acceptance.timings", "sweep", "16K" if small else "64M"))
 
 
@@ -67,6 +64,17 @@ def _comparison(gpus: int, nccl_version: int | None, bench: tuple[str, ...], lar
     return Step((*bench, "--compare", "nccl"))
 
 
+def _tests(machine: Mapping[str, Any], small: bool) -> Step:
+    if not machine["packages"]["pytest"]:
+        return Step(reason="pytest is not installed")
+    command = (*_PYTHON, "pytest", "-v", "--tb=short", "-p", "no:cacheprovider", str(_CUDA_TESTS))
+    if small:
+        return Step((*command, "-k", "every_count and 3"))
+    if machine.get("exclusive"):
+        return Step((*command, "-k", "not processes"), "a GPU in exclusive mode cannot serve two processes")
+    return Step(command)
+
+
 def _torch(gpus: int, machine: Mapping[str, Any]) -> Step:
     version = machine["packages"]["torch"]
     if version is None:
@@ -75,7 +83,15 @@ def _torch(gpus: int, machine: Mapping[str, Any]) -> Step:
         return Step(reason=f"torch {version} has no CUDA")
     # DDP makes a few calls that go to NCCL, which refuses two ranks on one GPU.
     ranks = f"--nproc-per-node={min(gpus, _MOST_DDP_RANKS)}"
-    launcher = (*_PYTHON, "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", ranks)
+    launcher = (
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        ranks,
+    )
     return Step(
-        (*launcher, "-m", "gpu_acceptance.ddp", "cuda"), "one GPU runs one rank" if gpus == 1 else None
+        (*launcher, *_PYTHON[1:], "gpu_acceptance.ddp", "cuda"),
+        "one GPU runs one rank" if gpus == 1 else None,
     )

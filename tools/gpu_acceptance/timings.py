@@ -9,6 +9,7 @@ from typing import Any
 
 import cupy
 
+from gpu_acceptance.steps import TIMEOUT_S
 from p2ptree.cli.options import parse_size
 from p2ptree.runtime.cuda.opening import Sizing, sizing
 from p2ptree.trials import buffers, table
@@ -17,7 +18,6 @@ from p2ptree.trials.exact import Pattern
 from p2ptree.trials.site import Site, Wish, choose_site, opened
 from p2ptree.trials.sweep import Repeats, Sweep, sizes_between, timed
 
-_TIMEOUT_S = 20
 _REPEATS = Repeats(warmups=2, iterations=10, checks=1)
 _DEVICES_ON_ONE_GPU = 2
 # One change at a time, from the defaults.
@@ -54,7 +54,7 @@ class DeviceCopy:
 
 
 def measured(site: Site, sizes: tuple[int, ...], rival: Rival | None = None) -> dict[str, Any]:
-    with opened(site, site.topology, site.devices, "auto", _TIMEOUT_S) as ready:
+    with opened(site, site.topology, site.devices, "auto", TIMEOUT_S) as ready:
         bench = Bench(site, Sweep(sizes, ("float32",), ("sum",), _REPEATS), ready, rival)
         # A card may have no room for what the sizing asks, so what was launched is recorded too.
         fabric = ready.reducer._engines.engine_for(site.gpus(site.devices)).fabric  # type: ignore[union-attr]
