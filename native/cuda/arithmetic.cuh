@@ -168,6 +168,20 @@ class Sum {
     for (int i = 0; i < kWords; i += 2) Elements<T>::apply(a + i, b, f);
   }
 
+  // The same as a loop, for an integer division: unrolled, those cost 30 registers and a fifth of the code.
+  // Registers cannot be indexed, so the words rotate through the first two.
+  template <class T, class F>
+  static P2PTREE_INLINE void each_in_turn(Words& a, u64 repeated, F f) {
+    const u32 b[2] = {u32(repeated), u32(repeated >> 32)};
+#pragma unroll 1
+    for (int turn = 0; turn < kWords; turn += 2) {
+      u32 first[2] = {a[0], a[1]};
+      Elements<T>::apply(first, b, f);
+#pragma unroll
+      for (int i = 0; i < kWords; ++i) a[i] = i < kWords - 2 ? a[i + 2] : first[i % 2];
+    }
+  }
+
   static P2PTREE_INLINE u64 twice(u32 word) { return u64(word) << 32 | word; }
 
   static P2PTREE_INLINE void scale(Words& a, int exponent) {
@@ -189,10 +203,10 @@ class Sum {
     if (is_16_bit()) each_with<Float32>(odd_, as_float, Divide{});
     switch (type_) {
       case kFloat64: return each_with<double>(main_, Elements<double>::bits(double(divisor)), Divide{});
-      case kInt8: return each_with<signed char>(main_, 0, divide_byte);
-      case kUint8: return each_with<u8>(main_, 0, divide_byte);
-      case kInt32: return each_with<int>(main_, twice(divisor), Divide{});
-      case kInt64: return each_with<long long>(main_, divisor, Divide{});
+      case kInt8: return each_in_turn<signed char>(main_, 0, divide_byte);
+      case kUint8: return each_in_turn<u8>(main_, 0, divide_byte);
+      case kInt32: return each_in_turn<int>(main_, twice(divisor), Divide{});
+      case kInt64: return each_in_turn<long long>(main_, divisor, Divide{});
       default: return each_with<Float32>(main_, as_float, Divide{});
     }
   }
