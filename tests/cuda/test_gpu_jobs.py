@@ -38,6 +38,25 @@ def ones(count):
     return upload([np.ones(count, np.float32)], [0])[0]
 
 
+def repeating_job(name, rank, size):
+    import virtual_gpus
+
+    array = ones(100_000)
+    with p2ptree.Communicator(name, rank, size, 0, timeout=60) as comm:
+        comm.all_reduce(array)
+        before = virtual_gpus.counters()
+        comm.all_reduce(array)
+        comm.all_reduce(array, stream=0)
+        comm.synchronize()
+        used = virtual_gpus.counters() - before
+    loaded_from = {owner for _, owner in used.loaded_bytes} - {"host"}
+    return used.launches, used.allocations, used.module_loads, used.host_synchronisations, loaded_from
+
+
+def test_a_ranks_repeated_call_is_one_launch_and_nothing_else():
+    assert virtual.call(synthetic(2), in_job, repeating_job, 2) == [(2, 0, 0, 0, {0}), (2, 0, 0, 0, {1})]
+
+
 def exact_job(name, rank, size):
     from on_gpus import communicate
 

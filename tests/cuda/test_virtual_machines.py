@@ -7,9 +7,12 @@ import numpy as np
 import pytest
 import virtual
 from reference import exact_inputs, exact_result
+from support import REPO
 
 import p2ptree
 from p2ptree.planning.wires import Wires
+from p2ptree.runtime.layout import HOST
+from p2ptree.runtime.tables import SLOTS
 from p2ptree.topology import synthetic
 
 ANY_GPUS = Path(__file__).with_name("test_any_gpus.py")
@@ -44,7 +47,7 @@ def test_the_suite_for_any_gpus(machine, options, selection):
     assert " passed" in summary and "skipped" not in summary
 
 
-def exact_calls(gpus, counts, **options):
+def exact_calls(gpus, counts, streams=None, **options):
     """Returns the counters of the last call, the plan that it used, and the engine's layout."""
     from on_gpus import assert_all_equal, upload
 
@@ -55,7 +58,7 @@ def exact_calls(gpus, counts, **options):
             inputs = exact_inputs(len(gpus), count)
             arrays = upload(inputs, gpus)
             before = virtual_gpus.counters()
-            reducer.all_reduce(arrays)
+            reducer.all_reduce(arrays, streams=streams)
             launched = virtual_gpus.counters() - before
             reducer.synchronize()
             counted = virtual_gpus.counters() - before
@@ -95,12 +98,14 @@ def test_the_bytes_on_each_wire_are_the_plans():
 
 
 def costs_of_repeated_calls():
-    return [exact_calls(range(4), [count, count]) for count in (256, 1 << 20)]
+    # Given streams, a call goes through all of the checks and not the quick way.
+    cases = (256, None), (1 << 20, None), (256, [0] * 4)
+    return [exact_calls(range(4), [count, count], streams) for count, streams in cases]
 
 
 def test_a_repeated_call_is_one_launch_a_gpu_and_nothing_else():
-    small, large = virtual.call("dgx-a100", costs_of_repeated_calls)
-    for launched, counted, _, _ in (small, large):
+    small, large, checked = virtual.call("dgx-a100", costs_of_repeated_calls)
+    for launched, counted, _, _ in (small, large, checked):
         assert (launched.launches, launched.allocations, launched.frees) == (4, 0, 0)
         assert (launched.module_loads, launched.host_synchronisations) == (0, 0)
         assert not [(gpu, owner) for gpu, owner in counted.loaded_bytes if owner not in (gpu, "host")]
@@ -111,27 +116,35 @@ def test_a_repeated_call_is_one_launch_a_gpu_and_nothing_else():
     assert sum(large[1].stored_bytes[0, peer] for peer in (1, 2, 3)) == pytest.approx(6 << 20, rel=0.01)
 
 
-def scratch_bytes(machines):
+def layout_on_real_cards(name, devices=None):
     from p2ptree.planning import ladder
     from p2ptree.runtime.cuda.opening import Card, tuning_for
     from p2ptree.runtime.lanes import compile_rung, peer_pairs
-    from p2ptree.runtime.layout import HOST, Layout
+    from p2ptree.runtime.layout import Layout
 
-    sizes = []
-    for name in machines:
-        rungs = ladder(p2ptree.machine(name))
-        size = len(rungs[0].plan.devices)
-        tuning = tuning_for([Card(str(rank), b"", 132, 512) for rank in range(size)], rungs, 512)
-        regions = Layout(
-            size, [compile_rung(rung, tuning.workers) for rung in rungs], tuning, peer_pairs(rungs)
-        ).region_bytes
-        sizes.append(max(regions[rank] for rank in range(size)) + regions[HOST] / size)
-    return sizes
+    rungs = ladder(p2ptree.machine(name), devices)
+    size = len(rungs[0].plan.devices)
+    tuning = tuning_for([Card(str(rank), b"", 108, 512) for rank in range(size)], rungs, 512)
+    return Layout(size, [compile_rung(rung, tuning.workers) for rung in rungs], tuning, peer_pairs(rungs))
 
 
 def test_scratch_is_at_most_256_mib_a_gpu_on_real_cards():
-    sizes = scratch_bytes(["rtx4090x3", "dgx1-v100", "dgx-h100", "dgx2", "pcie-x16"])
-    assert 0 < min(sizes) <= max(sizes) <= 256 << 20
+    layouts = map(layout_on_real_cards, ["rtx4090x3", "dgx1-v100", "dgx-h100", "dgx2", "pcie-x16"])
+    # Only a rack has so many rings that their slots must shrink.
+    for layout in (*layouts, layout_on_real_cards("nvl72", range(32))):
+        regions = layout.region_bytes
+        assert (
+            0 < max(regions[rank] for rank in range(layout.size)) + regions[HOST] / layout.size <= 256 << 20
+        )
+
+
+def test_the_docs_arithmetic_follows_from_the_launch_sizes():
+    layouts = [layout_on_real_cards(name) for name in ("dgx-a100", "dgx-h100")]
+    loads_kb = [round(own.tuning.workers * own.tuning.least_chunk_bytes / 1e3) for own in layouts]
+    rings = [sum(len(lane.sources) for lane in own.programs[-1].lanes if lane.rank == 0) for own in layouts]
+    rings_mb = [round(n * SLOTS * own._slot_bytes / 1e6) for n, own in zip(rings, layouts, strict=True)]
+    page = (REPO / "docs/performance.md").read_text()
+    assert "KB | {} | {} |".format(*loads_kb) in page and "MB | {} | {} |".format(*rings_mb) in page
 
 
 def launch_of_a_crowded_gpu():
