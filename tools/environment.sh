@@ -4,6 +4,8 @@ set -euo pipefail
 repo=$(cd -P "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venv=$repo/.venv
 export PATH=$venv/bin:$PATH
+# Modules are compiled when first imported, which spares pip the thousands that never are.
+unset PYTHONDONTWRITEBYTECODE
 
 # install_once NAME INPUT... -- PIP-ARGUMENT...: runs pip unless the inputs are as they were last time.
 install_once() {
@@ -19,7 +21,7 @@ install_once() {
     "${PYTHON:-python3}" -m venv "$venv"
   fi
   echo "Installing $name into $venv" >&2
-  "$venv/bin/pip" install --disable-pip-version-check "$@" >"$venv/pip.log" 2>&1 ||
+  "$venv/bin/pip" install --no-compile --disable-pip-version-check "$@" >"$venv/pip.log" 2>&1 ||
     { cat "$venv/pip.log" >&2; exit 1; }
   echo "$digest" >"$venv/.installed-$name"
 }
@@ -43,17 +45,23 @@ need_cupy() {
   install_once "$extra" pyproject.toml -- --editable "$repo[$extra]"
 }
 
+need_programs() {
+  ! { command -v chromium && command -v ip; } >/dev/null || return 0
+  if [ "$(id -u)" != 0 ] || ! command -v apt-get >/dev/null; then
+    echo "The tests need the programs chromium and ip. On Debian: sudo apt-get install chromium iproute2" >&2
+    exit 2
+  fi
+  echo "Installing chromium and iproute2 with apt-get" >&2
+  apt-get update -qq
+  DEBIAN_FRONTEND=noninteractive apt-get install -qq -y chromium iproute2 >/dev/null
+}
+
 need_test_tools() {
+  need_programs &
+  local programs=$!
   need_virtual_gpus
   install_once test-tools tools/requirements-test.txt -- --requirement "$repo/tools/requirements-test.txt"
   # Apart from the rest, where CuPy will not take it for its own.
   install_once nvrtc12 tools/environment.sh -- --upgrade --target "$venv/cuda12" nvidia-cuda-nvrtc-cu12
-  if ! command -v chromium >/dev/null || ! command -v ip >/dev/null; then
-    if [ "$(id -u)" != 0 ] || ! command -v apt-get >/dev/null; then
-      echo "The tests need the programs chromium and ip. On Debian: sudo apt-get install chromium iproute2" >&2
-      exit 2
-    fi
-    echo "Installing chromium and iproute2 with apt-get" >&2
-    apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq -y chromium iproute2 >/dev/null
-  fi
+  wait $programs
 }
