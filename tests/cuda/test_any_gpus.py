@@ -3,6 +3,7 @@
 import itertools
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import cupy
 import numpy as np
@@ -249,6 +250,19 @@ def test_two_reducers_in_two_threads_do_not_deadlock():
     work(spread(3))
     other.join()
     assert totals == [[3**15]] * 2
+
+
+def test_a_new_thread_can_launch_kernels_after_its_first_call():
+    arrays = upload(np.ones((2, 8), np.int32), [0, 0])
+    cupy.negative(arrays[0], arrays[0])
+
+    def work():
+        with p2ptree.Reducer() as reducer:
+            reducer.all_reduce([array[::2] for array in arrays])
+            cupy.negative(arrays[0], arrays[0])
+
+    with ThreadPoolExecutor() as pool:
+        pool.submit(work).result()
 
 
 def test_misplaced_arrays_are_refused_unwritten():

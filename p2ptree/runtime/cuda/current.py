@@ -14,12 +14,15 @@ from cupy.cuda import driver, runtime
 
 @contextmanager
 def on_gpu(gpu: int) -> Iterator[None]:
+    device = runtime.getDevice()  # this also starts the driver, which until then answers nothing
     context = driver.ctxGetCurrent()
     runtime.setDevice(gpu)
     try:
         yield
     finally:
-        driver.ctxSetCurrent(context)
+        # CuPy gives a thread its context only once, so a thread that had none keeps its own GPU's.
+        if context or gpu != device:
+            driver.ctxSetCurrent(context)
 
 
 @contextmanager

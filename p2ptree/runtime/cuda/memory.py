@@ -21,7 +21,6 @@ class DeviceMemory:
 
     def __init__(self, gpu: int, nbytes: int) -> None:
         self.gpu, self.nbytes = gpu, -(-nbytes // _BLOCK_BYTES) * _BLOCK_BYTES
-        runtime.getDeviceCount()  # starts the driver, which until then will not even say what is current
         with on_gpu(gpu):
             self.address = self._allocate()
         self.fill(0, 0, nbytes)
