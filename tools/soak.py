@@ -20,8 +20,9 @@ from typing import Any
 import numpy as np
 
 import p2ptree
-from p2ptree.runtime.tables import TYPES
+from p2ptree.runtime.tables import TYPE_NAMES, dtype_of
 
+TYPES = list(map(dtype_of, range(len(TYPE_NAMES))))
 SIZE = 3
 LONGEST = 150_000
 ALLOWED_GROWTH_KIB = 2048  # the allocator's own slack; a leak of 4 bytes a call would pass it in a million

@@ -9,7 +9,7 @@ import numpy as np
 
 from p2ptree.errors import InputError
 from p2ptree.planning.planner import whole_number
-from p2ptree.runtime.tables import ALL_REDUCE, MAX_DEVICES, OP_CODES, OPS, REDUCE, TYPE_NAMES, TYPES
+from p2ptree.runtime.tables import ALL_REDUCE, ITEM_BYTES, MAX_DEVICES, OP_CODES, OPS, REDUCE, TYPE_NAMES
 from p2ptree.runtime.views import View
 
 _LISTS = (list, tuple)
@@ -90,7 +90,7 @@ def check_writable(view: View, name: str) -> None:
 
 
 def _may_overlap_itself(view: View) -> bool:
-    span = TYPES[view.type].itemsize
+    span = ITEM_BYTES[view.type]
     for stride, length in sorted(zip(map(abs, view.strides), view.shape, strict=True)):
         if length > 1 and stride < span:
             return view.nbytes > 0

@@ -11,7 +11,7 @@ import numpy as np
 from p2ptree.errors import Error, InputError
 from p2ptree.runtime.arguments import check_writable, first_overlap
 from p2ptree.runtime.packing import packed
-from p2ptree.runtime.tables import TYPE_NAMES, TYPES
+from p2ptree.runtime.tables import TYPE_NAMES, dtype_of
 from p2ptree.runtime.views import Library, View, view_of
 
 # An array is worth packing while two copies of it cost less than a call of its own.
@@ -107,11 +107,11 @@ def _zeros(entry: Entry, library: Library, gpu: int | None) -> Any:
         device = "cpu" if gpu is None else f"cuda:{gpu}"
         return module.zeros(entry.shape, dtype=getattr(module, TYPE_NAMES[entry.type]), device=device)
     if library == "numpy":
-        return np.zeros(entry.shape, TYPES[entry.type])
+        return np.zeros(entry.shape, dtype_of(entry.type))
     from p2ptree.runtime.cuda.current import on_gpu
 
     with on_gpu(gpu or 0):
-        return module.zeros(entry.shape, TYPES[entry.type])
+        return module.zeros(entry.shape, dtype_of(entry.type))
 
 
 def average(

@@ -16,7 +16,7 @@ from p2ptree.runtime import arguments, averaging, lifetime
 from p2ptree.runtime.averaging import Entry
 from p2ptree.runtime.job import machine_memory_bytes
 from p2ptree.runtime.membership import Membership
-from p2ptree.runtime.tables import ALL_REDUCE, AVG, BROADCAST, REDUCE, TYPES
+from p2ptree.runtime.tables import ALL_REDUCE, AVG, BROADCAST, REDUCE, dtype_of
 from p2ptree.runtime.views import View, type_code, view_of
 from p2ptree.runtime.wording import AVERAGE, EMPTY
 
@@ -93,7 +93,7 @@ class Communicator:
         """
         with self._member:
             with self._member.checking():
-                element = TYPES[type_code(dtype, "dtype")]
+                element = dtype_of(type_code(dtype, "dtype"))
                 lengths = _lengths(shape, element)
             self._member.announce_host_call(EMPTY, wait=False)
             return self._member.host.empty(lengths, element)

@@ -6,7 +6,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from p2ptree.runtime.tables import TYPES
+from p2ptree.runtime.tables import dtype_of
 from p2ptree.runtime.views import View, view_of
 
 _ALIGNMENT_BYTES = 16  # the GPU's widest access
@@ -30,7 +30,7 @@ def offsets_of(views: Sequence[View]) -> list[int]:
 
 @contextmanager
 def _packed_on_host(views: Sequence[View], write_back: bool) -> Iterator[View]:
-    offsets, dtype = offsets_of(views), TYPES[views[0].type]
+    offsets, dtype = offsets_of(views), dtype_of(views[0].type)
     message = np.zeros(offsets[-1], np.uint8)
     windows = [view.array if view.library == "numpy" else view.window() for view in views]
     parts = [

@@ -1,9 +1,9 @@
 """The records and codes of native/tables.h, where each field is explained."""
 
 from ctypes import Structure, c_char, c_uint64
+from functools import cache
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 MAX_DEVICES = 128
@@ -20,9 +20,21 @@ UP, ROOT, DOWN = range(3)
 OPS = ("sum", "avg", "prod", "min", "max")
 SUM, AVG, PROD, MIN, MAX = range(len(OPS))
 TYPE_NAMES = ("float16", "bfloat16", "float32", "float64", "int8", "uint8", "int32", "int64")
-TYPES = tuple(np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name) for name in TYPE_NAMES)
+ITEM_BYTES = (2, 2, 4, 8, 1, 1, 4, 8)
 OP_CODES = {name: code for code, name in enumerate(OPS)}
-TYPE_CODES = {dtype: code for code, dtype in enumerate(TYPES)}
+# Gains bfloat16 when that is first used, since importing ml_dtypes can take a second.
+TYPE_CODES = {np.dtype(name): code for code, name in enumerate(TYPE_NAMES) if name != "bfloat16"}
+
+
+@cache
+def dtype_of(code: int) -> np.dtype[Any]:
+    if TYPE_NAMES[code] != "bfloat16":
+        return np.dtype(TYPE_NAMES[code])
+    from ml_dtypes import bfloat16
+
+    dtype: np.dtype[Any] = np.dtype(bfloat16)
+    TYPE_CODES[dtype] = code
+    return dtype
 
 
 def _words(names: str) -> list[tuple[str, Any]]:

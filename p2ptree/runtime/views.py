@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from p2ptree import _native
 from p2ptree.errors import InputError
-from p2ptree.runtime.tables import TYPE_CODES, TYPE_NAMES, TYPES
+from p2ptree.runtime.tables import ITEM_BYTES, TYPE_CODES, TYPE_NAMES, dtype_of
 
 Library = Literal["numpy", "cupy", "torch"]
 
@@ -35,7 +35,7 @@ class View:
 
     @property
     def count(self) -> int:
-        return self.nbytes // TYPES[self.type].itemsize
+        return self.nbytes // ITEM_BYTES[self.type]
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -50,7 +50,7 @@ class View:
 
     def window(self) -> NDArray[Any]:
         """A NumPy array over the same addresses. For GPU memory it serves only to compare addresses."""
-        return window(self.address, TYPES[self.type], self.shape, self.strides, self.array)
+        return window(self.address, dtype_of(self.type), self.shape, self.strides, self.array)
 
 
 def window(
@@ -83,12 +83,10 @@ def view_of(array: Any, name: str, index: int | None = None) -> View:
 
 def type_code(dtype: Any, name: str) -> int:
     """The code of a NumPy or torch type, or of a type's name."""
+    if (type_name := str(dtype).removeprefix("torch.")) in TYPE_NAMES:
+        return TYPE_NAMES.index(type_name)
     try:
-        return (
-            _TYPE_OF_TORCH_NAME[str(dtype)]
-            if str(dtype) in _TYPE_OF_TORCH_NAME
-            else _type_of(np.dtype(dtype))
-        )
+        return _type_of(np.dtype(dtype))
     except (TypeError, _Unusable):
         raise InputError(f"{name} is {dtype!r}; choose one of {', '.join(TYPE_NAMES)}") from None
 
@@ -99,9 +97,11 @@ def _unsupported(type_name: object) -> _Unusable:
 
 def _type_of(dtype: np.dtype[Any]) -> int:
     code = TYPE_CODES.get(dtype)
-    if code is None:
-        raise _unsupported(dtype)
-    return code
+    if code is not None:
+        return code
+    if dtype.name in TYPE_NAMES and dtype == dtype_of(TYPE_NAMES.index(dtype.name)):
+        return TYPE_CODES[dtype]
+    raise _unsupported(dtype)
 
 
 def _read_numpy(array: NDArray[Any]) -> View:
@@ -158,7 +158,7 @@ def _read_dlpack(array: Any) -> View:
     type_name = f"{_DLPACK_KINDS.get(kind, 'unknown')}{bits}"
     if type_name not in TYPE_NAMES:
         raise _unsupported(type_name)
-    dtype = TYPES[TYPE_NAMES.index(type_name)]
+    dtype = dtype_of(TYPE_NAMES.index(type_name))
     imported = window(address, dtype, shape, [stride * dtype.itemsize for stride in strides], owner)
     imported.flags.writeable = writable
     return _read_numpy(imported)

@@ -9,10 +9,10 @@ from p2ptree.runtime.tables import (
     BARRIER,
     HOST_CALL,
     INVALID,
+    ITEM_BYTES,
     OPS,
     REDUCE,
     TYPE_NAMES,
-    TYPES,
     Post,
 )
 
@@ -40,7 +40,7 @@ def call_named(post: Post, note: str) -> str:
         return _PURPOSES[post.root]
     if post.collective == HOST_CALL:
         return "an array in host memory"
-    array = f"{post.nbytes // TYPES[post.type].itemsize} {TYPE_NAMES[post.type]}"
+    array = f"{post.nbytes // ITEM_BYTES[post.type]} {TYPE_NAMES[post.type]}"
     if post.collective == ALL_REDUCE:
         return f"all_reduce({array}, op={OPS[post.op]})"
     if post.collective == REDUCE:

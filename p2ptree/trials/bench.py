@@ -7,7 +7,7 @@ from itertools import product
 from typing import Any, NamedTuple, Protocol
 
 from p2ptree.errors import InputError
-from p2ptree.runtime.tables import TYPE_NAMES, TYPES
+from p2ptree.runtime.tables import TYPE_NAMES, dtype_of
 from p2ptree.trials import buffers
 from p2ptree.trials.exact import Pattern
 from p2ptree.trials.site import Opened, Site, opened
@@ -64,7 +64,7 @@ class Bench:
 
     def rows(self) -> Iterator[Row]:
         for type_name, op in product(self.sweep.types, self.sweep.ops):
-            pattern = Pattern(len(self.site.devices), TYPES[TYPE_NAMES.index(type_name)], op)
+            pattern = Pattern(len(self.site.devices), dtype_of(TYPE_NAMES.index(type_name)), op)
             itemsize = pattern.dtype.itemsize
             for count in dict.fromkeys(size // itemsize for size in self.sweep.sizes):
                 inputs, outputs = self._inputs.arrays(pattern, count), self._outputs.arrays(pattern, count)

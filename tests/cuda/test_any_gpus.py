@@ -291,6 +291,9 @@ def test_a_repeated_call_is_checked_like_the_first():
         ):
             with pytest.raises(p2ptree.InputError, match=told):
                 reducer.all_reduce(arrays, op)
+        for rooted, root in itertools.product((reducer.reduce, reducer.broadcast), (2, -1, 1.5)):
+            with pytest.raises(p2ptree.InputError, match="root"):
+                rooted([a, b], root=root)
         reducer.all_reduce([a[:4], b[::2]])
     np.testing.assert_array_equal(download([a, b]), [[4] * 4 + [2] * 4, [4, 2] * 4])
 

@@ -22,7 +22,7 @@ from p2ptree.runtime.cpu.plans import cpu_ladder  # noqa: E402
 from p2ptree.runtime.cpu.rank import RankEngine  # noqa: E402
 from p2ptree.runtime.lanes import ladder_of  # noqa: E402
 from p2ptree.runtime.layout import Tuning  # noqa: E402
-from p2ptree.runtime.tables import ALL_REDUCE, BROADCAST, REDUCE, TYPES  # noqa: E402
+from p2ptree.runtime.tables import ALL_REDUCE, BROADCAST, REDUCE, TYPE_NAMES, dtype_of  # noqa: E402
 from p2ptree.topology import synthetic  # noqa: E402
 
 SIZE = 5
@@ -78,7 +78,9 @@ def run_lanes():
 
 def run_pool():
     with p2ptree.Reducer(plan=PAIRING) as reducer:
-        for dtype, op, count in itertools.product(TYPES, OPS, (1, 1031, 70_001)):
+        for dtype, op, count in itertools.product(
+            map(dtype_of, range(len(TYPE_NAMES))), OPS, (1, 1031, 70_001)
+        ):
             if dtype.kind in "iu":
                 arrays = [array.copy() for array in exact_inputs(SIZE, min(count, 1031), dtype)]
                 expected = exact_result(arrays, op)
@@ -88,7 +90,7 @@ def run_pool():
             reducer.all_reduce(arrays, op)
             assert_same_bits(arrays[-1], expected, (dtype, op))
         # Every 16-bit pattern but the NaNs, whose payloads may differ.
-        for dtype in TYPES[:2]:
+        for dtype in map(dtype_of, range(2)):
             patterns = np.arange(2**16, dtype=np.uint16).view(dtype)
             with np.errstate(invalid="ignore"):
                 patterns = patterns[np.isfinite(patterns)]

@@ -82,7 +82,8 @@ def test_the_adapters_names():
     [
         ("import p2ptree", "cupy torch numpy networkx p2ptree._native"),
         ("import p2ptree.cli as c; c.run(['report', 'dgx1-v100', '--json'])", "cupy torch p2ptree._native"),
-        ("import p2ptree, numpy; p2ptree.all_reduce([numpy.ones(3)])", "cupy torch"),
+        ("import p2ptree, numpy; p2ptree.all_reduce([numpy.ones(3)])", "cupy torch ml_dtypes"),
+        ("import p2ptree; assert p2ptree.Communicator('a', 0, 1).empty(3, 'bfloat16').nbytes == 6", "torch"),
         ("import torch; assert 'p2ptree' in torch.distributed.Backend.backend_list", "p2ptree cupy"),
     ],
 )

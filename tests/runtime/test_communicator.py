@@ -24,7 +24,7 @@ from p2ptree.runtime.cpu.rank import TUNING, RankEngine
 from p2ptree.runtime.job import Job
 from p2ptree.runtime.lanes import compile_rung, ladder_of
 from p2ptree.runtime.layout import HOST, Layout, Tuning
-from p2ptree.runtime.tables import ALL_REDUCE, BROADCAST, MAX_DEVICES, REDUCE, TYPES
+from p2ptree.runtime.tables import ALL_REDUCE, BROADCAST, MAX_DEVICES, REDUCE, dtype_of
 from p2ptree.topology import synthetic
 
 
@@ -95,7 +95,7 @@ def test_lanes_run_any_plan_through_tiny_rings(plan):
     def work(name, rank, size):
         engine = RankEngine(Job(name, rank, size, False, 60), ladder_of(plan), Tuning(1, 128, 256, 1 << 20))
         for (type_, dtype), op, root in zip(
-            itertools.cycle(enumerate(TYPES[:4])), itertools.cycle([1, 0, 2]), range(size)
+            itertools.cycle(enumerate(map(dtype_of, range(4)))), itertools.cycle([1, 0, 2]), range(size)
         ):
             inputs = rough_inputs(size, 9001 + root, dtype)
             total = planned_result(plan, inputs, OPS[op])

@@ -17,7 +17,7 @@ from p2ptree.runtime.gathering import gather
 from p2ptree.runtime.membership import Membership
 from p2ptree.runtime.messages import Call
 from p2ptree.runtime.packing import packed
-from p2ptree.runtime.tables import ALL_REDUCE, BROADCAST, HOST_CALL, MAX, REDUCE, SUM, TYPES, Post
+from p2ptree.runtime.tables import ALL_REDUCE, BROADCAST, HOST_CALL, MAX, REDUCE, SUM, Post, dtype_of
 from p2ptree.runtime.views import View, view_of, window
 from p2ptree.runtime.wording import USER, call_named
 
@@ -121,7 +121,7 @@ class ClusterMembership(Membership):
     def _pass(
         self, collective: int, op: int, root: int, view: View, writes: bool, stream: int | None
     ) -> None:
-        machines, dtype = self._machines, TYPES[view.type]
+        machines, dtype = self._machines, dtype_of(view.type)
         source = machines.holding(root) if collective == BROADCAST else None
         offsets = range(0, view.nbytes, PIECE_BYTES)
 

@@ -12,7 +12,7 @@ from cupy.cuda import runtime
 from p2ptree.errors import InputError
 from p2ptree.runtime.cuda.current import on_gpu, on_stream
 from p2ptree.runtime.cuda.kernel import kernels_on
-from p2ptree.runtime.tables import TYPES
+from p2ptree.runtime.tables import ITEM_BYTES, dtype_of
 from p2ptree.runtime.views import View, view_of
 
 _MAX_BATCHED_COPY_BYTES = 2**31
@@ -47,7 +47,7 @@ def stream_of(view: View, given: Any) -> int:
 
 def as_cupy(view: View) -> Any:
     """The array's elements as unsigned integers of their size, which CuPy copies bit for bit."""
-    dtype = np.dtype(f"u{TYPES[view.type].itemsize}")
+    dtype = np.dtype(f"u{ITEM_BYTES[view.type]}")
     if view.library == "cupy":
         return view.array.view(dtype)
     # A torch tensor's strides are never negative, so it starts at its lowest address.
@@ -78,7 +78,7 @@ def packed_on_gpu(
         kernels_on(gpu).copy(batched, handle)
         for array, part in strided:
             cupy.copyto(part, array)
-        flat = view_of(message.view(TYPES[views[0].type]), "the message")
+        flat = view_of(message.view(dtype_of(views[0].type)), "the message")
     yield flat
     if write_back:
         with on_stream(gpu, handle):
