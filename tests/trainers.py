@@ -28,8 +28,13 @@ def isolated(command):
     return ["unshare", "-rn", "sh", "-c", setup, TESTS, "env", *settings, *command]
 
 
-def torchrun(ranks, *script, address="127.0.0.1", options=()):
-    return [_BIN / "torchrun", f"--nproc-per-node={ranks}", f"--master-addr={address}", *options, *script]
+def torchrun(ranks, *script, address="127.0.0.1", options=(), shared_imports=None):
+    """With `shared_imports`, the launcher makes them once and forks the ranks, which is much quicker."""
+    launcher = [_BIN / "torchrun"]
+    if shared_imports:
+        code = f"import {shared_imports}, torch.distributed.run; torch.distributed.run.main()"
+        launcher = [sys.executable, "-c", code, "--start-method=fork", "--run-path"]
+    return [*launcher, f"--nproc-per-node={ranks}", f"--master-addr={address}", *options, *script]
 
 
 def mpiexec(ranks, *script):

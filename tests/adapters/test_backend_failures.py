@@ -212,7 +212,9 @@ def test_a_rank_whose_gloo_cannot_start_is_named_and_nothing_is_left(machines):
         set_interface("missing")
         with blaming(2):
             dist.new_group()
-        assert tasks_and_descriptors() == before
+        deadline = time.monotonic() + 30  # the kernel lists a thread for a moment after it is joined
+        while tasks_and_descriptors() != before:
+            assert time.monotonic() < deadline
         set_interface("lo")
         group = dist.new_group([1, 2], use_local_synchronization=True)
         if rank == 0:

@@ -6,18 +6,27 @@ from trainers import mpiexec, run
 
 # Two ranks for the price of one import.
 TORCH_SCRIPT = """
-import os, torch, torch.distributed as dist
+import ctypes, os, torch, torch.distributed as dist, p2ptree.torch
 
-for counts in ((1 << 20, 1 << 20), (1, 2)):
+def status(pid):
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+for counts, machines in (((1 << 20, 1 << 20), 2), ((1, 2), 1)):
     pids = []
     for rank in range(2):
         pids.append(os.fork())
         if not pids[-1]:
+            if rank and machines == 2:
+                assert ctypes.CDLL(None).unshare(0x10000000) == 0  # a user namespace
             store = dist.FileStore(f"store{counts[1]}")
             dist.init_process_group("p2ptree", store=store, rank=rank, world_size=2)
+            if rank == 0 and machines == 2:
+                if not (child := os.fork()):
+                    raise SystemExit
+                assert status(child) == 0
             work = dist.all_reduce(torch.ones(counts[rank]), async_op=True)
             raise SystemExit
-    print("statuses", [os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) for pid in pids], flush=True)
+    print("statuses", [status(pid) for pid in pids], flush=True)
 """
 
 MPI_SCRIPT = """

@@ -7,10 +7,13 @@ import virtual
 from support import REPO
 from trainers import JOBS, isolated, mpiexec, run, torchrun
 
+DDP_IMPORTS = "torch._dynamo.backends.debugging, torch._inductor.compile_fx, torch.distributed.fsdp"
+
 
 @pytest.mark.parametrize("ranks", [2, 3, 5])
 def test_ddp_and_fsdp_train_as_on_gloo(ranks):
-    assert "all passed" in run(torchrun(ranks, JOBS / "ddp_job.py"))
+    imports = DDP_IMPORTS if ranks > 2 else None  # a forked rank skips the interpreter's shutdown
+    assert "all passed" in run(torchrun(ranks, JOBS / "ddp_job.py", shared_imports=imports))
 
 
 def test_two_machines_give_exact_sums_and_send_one_array_each_way():

@@ -18,9 +18,8 @@ def launch():
         for node, (place, ranks) in enumerate((([], 3), (there, 2))):
             setup = f"ip addr add 192.0.2.{node + 1}/24 dev wire && ip link set wire up && ip link set lo up"
             subprocess.run([*place, "sh", "-c", setup], check=True)
-            job = torchrun(
-                ranks, __file__, address="192.0.2.1", options=["--nnodes=2", f"--node-rank={node}"]
-            )
+            nodes = ["--nnodes=2", f"--node-rank={node}"]
+            job = torchrun(ranks, __file__, address="192.0.2.1", options=nodes, shared_imports="torch")
             launchers.append(subprocess.Popen([*place, "env", "GLOO_SOCKET_IFNAME=wire", *job]))
         sys.exit(any([launcher.wait() for launcher in launchers]))  # noqa: C419 (waits for both)
 
