@@ -26,12 +26,16 @@ class Departure(msgspec.Struct, frozen=True):
 class Job:
     """A lifeline is a socket whose one writer is its rank. It closes when the rank dies, however it dies."""
 
-    def __init__(self, name: str, rank: int, size: int, has_gpu: bool, timeout_s: float) -> None:
+    def __init__(
+        self, name: str, rank: int, size: int, has_gpu: bool, timeout_s: float, meeting_s: float | None = None
+    ) -> None:
+        """`meeting_s` is the timeout of the rendezvous, where that differs."""
         self.rank, self.size, self.timeout_s = rank, size, timeout_s
+        hello = Hello(rank, size, has_gpu)
         self._own_end, far_end = map(private, socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET))
         try:
             with far_end:
-                self._memory, self._lifelines = meet(name, Hello(rank, size, has_gpu), far_end, timeout_s)
+                self._memory, self._lifelines = meet(name, hello, far_end, meeting_s or timeout_s)
         except BaseException:
             self._own_end.close()
             raise

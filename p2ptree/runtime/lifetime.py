@@ -47,15 +47,19 @@ def release(resource: Resource, abandon: bool) -> None:
 def _orphan(resource: Resource) -> None:
     # The collector can run between two launches of one call, where freeing GPU memory would deadlock.
     if not resource.uses_gpus:
-        release(resource, abandon=False)
+        _close_unasked(resource)
     elif resource in _open:
         _orphans.append(resource)
 
 
 def close_orphans() -> None:
     while _orphans:
-        if not _close_loudly(_orphans.pop(), abandon=False):
-            _native.fail_at_exit()
+        _close_unasked(_orphans.pop())
+
+
+def _close_unasked(resource: Resource) -> None:
+    if not _close_loudly(resource, abandon=False):
+        _native.fail_at_exit()
 
 
 def _close_loudly(resource: Resource, abandon: bool) -> bool:

@@ -29,14 +29,22 @@ class Membership:
 
     host: RankEngine
 
-    def __init__(self, name: str, rank: int, size: int, device: int | None, timeout_s: float) -> None:
+    def __init__(
+        self,
+        name: str,
+        rank: int,
+        size: int,
+        device: int | None,
+        timeout_s: float,
+        meeting_s: float | None = None,
+    ) -> None:
         self._log = settings.log()
         self._lock = threading.RLock()
         self._refusal: Error | None = None  # what every call raises from now on
         self._harmless: BaseException | None = None
         self.gpu: CudaEngine | None = None
         self._watcher: threading.Thread | None = None
-        self._job = Job(name, rank, size, device is not None, timeout_s)
+        self._job = Job(name, rank, size, device is not None, timeout_s, meeting_s)
         _everywhere.add(self)
         try:
             with self:

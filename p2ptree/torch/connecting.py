@@ -1,7 +1,5 @@
 """Starts Gloo in a way that Ctrl-C, a rank's death and another rank's failure can all end."""
 
-import ctypes
-import os
 import threading
 import time
 import weakref
@@ -14,6 +12,7 @@ from torch._C._distributed_c10d import Store
 
 from p2ptree.errors import PeerError
 from p2ptree.runtime.wording import ranks_named
+from p2ptree.torch import inheritance
 
 # Gives every rank's report. Making one takes a moment, and an interruption there must reach the others.
 Exchange = Callable[[Callable[[], str]], list[str]]
@@ -66,12 +65,14 @@ class _Attempt:
 
     def _construct(self, rank: int, size: int) -> None:
         try:
-            self.backend = dist.ProcessGroupGloo(self._store, rank, size, timedelta(seconds=self._timeout_s))
+            sockets = inheritance.open_sockets()
+            backend = dist.ProcessGroupGloo(self._store, rank, size, timedelta(seconds=self._timeout_s))
         except Exception as error:
             self._outcome = repr(error)[:_LONGEST_REPORT]
         else:
-            _stores[self.backend] = self._store
-            self._outcome = _DONE
+            _stores[backend] = self._store
+            inheritance.withhold(backend, sockets)
+            self.backend, self._outcome = backend, _DONE
 
     def report(self) -> str:
         self._thread.join(next(self._rounds_s))
@@ -115,12 +116,3 @@ class _PolledStore(Store):
 
     def clone(self) -> Store:
         return self
-
-
-def _keep_for_ever() -> None:
-    """In a forked child, Gloo's destructor would wait for threads that are not there."""
-    for backend in list(_stores):
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(backend))
-
-
-os.register_at_fork(after_in_child=_keep_for_ever)

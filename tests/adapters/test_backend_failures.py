@@ -284,6 +284,37 @@ def test_ctrl_c_ends_a_wait_and_the_others_hear_of_it(machines, wait):
 
 
 @pytest.mark.parametrize("machines", [[0, 0], [0, 1]], ids=str)
+def test_a_forked_child_does_not_keep_its_dead_parent_looking_alive(machines):
+    heard = FORKED.Event()
+
+    def work(rank, size):
+        dist.barrier()
+        if rank == 1:
+            if os.fork() == 0:
+                heard.wait(60)
+                os._exit(0)
+            die()
+        try:
+            with pytest.raises(PeerError, match="rank 1 died"):
+                dist.all_reduce(torch.ones(1))
+        finally:
+            heard.set()
+
+    run_group(work, machines, timeout_s=20, may_die=[1])
+
+
+def test_a_rank_that_dies_before_its_machine_meets_is_named_on_the_others():
+    def work(rank, size):
+        dist.barrier()
+        if rank == 2:
+            p2ptree.runtime.job.meet = lambda *_: die()
+        with blaming(2):
+            dist.new_group(timeout=timedelta(seconds=3))
+
+    run_group(work, [0, 1, 1], timeout_s=NEVER_S, may_die=[2])
+
+
+@pytest.mark.parametrize("machines", [[0, 0], [0, 1]], ids=str)
 def test_a_forked_child_cannot_use_the_group_and_does_not_harm_it(machines):
     def in_child(unfinished):
         tensor = torch.ones(1)

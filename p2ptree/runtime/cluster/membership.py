@@ -42,8 +42,11 @@ class ClusterMembership(Membership):
         self._staging = np.empty((SLOTS, PIECE_BYTES), np.uint8)
         # Ranks outwait their leader, so that they hear whom it was waiting for.
         patience_s = timeout_s + 2 * grace_s(timeout_s)
+        # While its ranks meet a leader cannot answer the other machines, so it must give up in time.
+        meeting_s = timeout_s if self._leaders else patience_s
+        size = len(machines.neighbours)
         try:
-            super().__init__(name, machines.local_rank, len(machines.neighbours), device, patience_s)
+            super().__init__(name, machines.local_rank, size, device, patience_s, meeting_s)
         except BaseException as error:
             verdict = getattr(self, "_refusal", None) or self._verdict(error)
             if self._leaders:
