@@ -4,12 +4,12 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
+#include <sys/mman.h>
 
 #include <cstdio>
 #include <memory>
 
 #include "buffer.h"
-#include "mapping.h"
 #include "pool.h"
 #include "rank.h"
 
@@ -81,15 +81,23 @@ std::optional<u32> try_rank_all_reduce(Rank& rank, nb::handle array, nb::handle 
   return run_rank(rank, {0, buffer.bytes(), kAllReduce, *buffer.type(), *op, 0, buffer.address(), buffer.address()}, lookout);
 }
 
-void map(Mapping* mapping, int descriptor, u64 offset, u64 bytes) {
-  try {
-    new (mapping) Mapping(descriptor, offset, bytes);
-  } catch (const std::system_error& error) {
-    errno = error.code().value();
+// Unlike Python's mmap, this holds no descriptor. Even with none to map it is shared: after a fork, a
+// write to private memory could move to a new page and leave the GPU reading the old one.
+struct Mapping {
+  Mapping(int descriptor, u64 offset, u64 bytes)
+      : memory(mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | (descriptor < 0 ? MAP_ANONYMOUS : 0),
+                    descriptor, offset)),
+        bytes(bytes) {
+    if (memory != MAP_FAILED) return;
     PyErr_SetFromErrno(PyExc_OSError);
     throw nb::python_error();
   }
-}
+  Mapping(const Mapping&) = delete;
+  ~Mapping() { munmap(memory, bytes); }
+
+  void* memory;
+  u64 bytes;
+};
 
 // NumPy cannot import bfloat16 by DLPack.
 nb::tuple describe_dlpack(nb::handle capsule) {
@@ -137,10 +145,11 @@ NB_MODULE(_native, m) {
       .def("remove_segment", &Rank::remove_segment);
 
   nb::class_<Mapping>(m, "Mapping")
-      .def("__init__", map)
-      .def_prop_ro("address", &Mapping::address)
-      .def("give_back", &Mapping::give_back)
-      .def("use_huge_pages", &Mapping::use_huge_pages, nb::call_guard<nb::gil_scoped_release>());
+      .def(nb::init<int, u64, u64>())
+      .def_prop_ro("address", [](const Mapping& mapping) { return reinterpret_cast<Address>(mapping.memory); })
+      .def("give_back", [](const Mapping& mapping, u64 offset, u64 bytes) {
+        madvise(static_cast<char*>(mapping.memory) + offset, bytes, MADV_REMOVE);
+      });
 
   m.def("describe_dlpack", describe_dlpack);
   // An exception in an exit handler does not change the exit status. This does, after all have run.

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import os
 from collections.abc import Iterable, Sequence
 from types import TracebackType
 from typing import Any, Self
@@ -14,7 +15,6 @@ from p2ptree.errors import InputError, MismatchError
 from p2ptree.planning.planner import whole_number
 from p2ptree.runtime import arguments, averaging, lifetime
 from p2ptree.runtime.averaging import Entry
-from p2ptree.runtime.job import machine_memory_bytes
 from p2ptree.runtime.membership import Membership
 from p2ptree.runtime.tables import ALL_REDUCE, AVG, BROADCAST, REDUCE, dtype_of
 from p2ptree.runtime.views import View, type_code, view_of
@@ -151,7 +151,7 @@ def _lengths(shape: int | Iterable[int], dtype: np.dtype[Any]) -> tuple[int, ...
     )
     if any(length < 0 for length in lengths):
         raise InputError(f"shape is {lengths}; give lengths of 0 or more")
-    memory_bytes = machine_memory_bytes()
+    memory_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if (nbytes := math.prod(lengths) * dtype.itemsize) > memory_bytes:
         raise InputError(
             f"shape {lengths} needs {nbytes} bytes and this machine has {memory_bytes}; ask for less"

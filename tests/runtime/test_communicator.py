@@ -176,24 +176,6 @@ def test_nothing_outlives_close_but_the_arrays_from_empty():
     run_ranks(work, 3)
 
 
-def test_empty_arrays_on_huge_pages_do_not_touch_their_neighbours():
-    huge_page = 2 << 20
-
-    def work(name, rank, size):
-        with p2ptree.Communicator(name, rank, size) as comm:
-            before, dropped, after = (comm.empty(count) for count in (1_500_001, 2_000_003, 1_200_007))
-            before[:], dropped[:], after[:] = rank + 1, -1, 10 * (rank + 1)
-            del dropped
-            comm.all_reduce(before), comm.all_reduce(after)
-            assert (np.unique(before).tolist(), np.unique(after).tolist()) == ([6], [60])
-            # The kernel maps a huge page only where address and file offset are aligned alike.
-            maps = [line.split() for line in Path("/proc/self/maps").read_text().splitlines()]
-            ours = [fields for fields in maps if "/memfd:p2ptree" in fields]
-            assert {(int(f[0].split("-")[0], 16) - int(f[2], 16)) % huge_page for f in ours} == {0}
-
-    run_ranks(work, 3)
-
-
 def test_two_threads_take_turns():
     def work(name, rank, size):
         totals = []

@@ -15,7 +15,7 @@ from p2ptree.planning import Rung
 from p2ptree.runtime.board import Board
 from p2ptree.runtime.cpu.plans import forests_of
 from p2ptree.runtime.gathering import gather
-from p2ptree.runtime.job import Job, machine_memory_bytes, whole_pages
+from p2ptree.runtime.job import Job, whole_pages
 from p2ptree.runtime.lanes import compile_rung, limits_of
 from p2ptree.runtime.layout import HOST, Layout, Tuning
 from p2ptree.runtime.messages import Call
@@ -25,7 +25,6 @@ from p2ptree.runtime.wording import EMPTY
 
 # A chunk is still in the second-level cache when it is summed. docs/performance.md has the measurements.
 TUNING = Tuning(workers=1, least_chunk_bytes=16 << 10, slot_bytes=64 << 10, ring_budget_bytes=12 << 20)
-_UNINTERRUPTED_BYTES = 256 << 20  # Ctrl-C is heard between pieces of this size
 
 T = TypeVar("T")
 
@@ -92,16 +91,7 @@ class RankEngine:
         weakref.finalize(
             part, _release, weakref.ref(self), memory, offset, part_bytes, os.getpid()
         ).atexit = False
-        # Huge pages are allocated at once, and an array this large may never be filled.
-        if part_bytes * self._job.size <= machine_memory_bytes() // 2:
-            _use_huge_pages(memory, offset, offset + part_bytes)
         return window(memory.address + offset, dtype, shape, None, part)
-
-
-def _use_huge_pages(memory: _native.Mapping, begin: int, end: int) -> None:
-    for offset in range(begin, end, _UNINTERRUPTED_BYTES):
-        if not memory.use_huge_pages(offset, min(_UNINTERRUPTED_BYTES, end - offset)):
-            return
 
 
 class _Part:
