@@ -18,7 +18,7 @@ constexpr size_t kVectorBytes = 16;
 #endif
 constexpr size_t kUnroll = 4;
 constexpr size_t kBlockBytes = kUnroll * kVectorBytes;
-constexpr size_t kPrefetchBytes = 1024;  // the processor's own prefetcher stops at the end of each page
+constexpr size_t kPrefetchBytes = 256;  // the processor's own prefetcher stops at the end of each page
 
 template <class T>
 using Vector __attribute__((vector_size(kVectorBytes))) = T;

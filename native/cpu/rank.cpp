@@ -1,12 +1,13 @@
 #include "rank.h"
 
-#include <cstring>
-
 #include "combine.h"
 #include "waiter.h"
 
 namespace p2ptree {
 namespace {
+
+// From here, streaming a one-shot input is quicker than taking its lines back from the readers' caches.
+constexpr u64 kLeastStreamedShotBytes = 16 << 10;
 
 // Moves each step as it is given.
 class Mover : public Waiter {
@@ -93,8 +94,11 @@ Outcome Rank::barrier(const Lookout& lookout) {
 Outcome Rank::run_one_shot(Call& call, const Forest& forest, const Lookout& lookout) {
   const u64 buffer = ((member_.calls + 1) & 1) * member_.shot_bytes;
   const Peer* peers = at<Peer>(member_.peers);
-  if (call.collective != kBroadcast || member_.rank == call.root)
-    std::memcpy(at<char>(peers[member_.rank].shot_in + buffer), at<char>(call.input), call.bytes);
+  if (call.collective != kBroadcast || member_.rank == call.root) {
+    const char* input = at<char>(call.input);
+    char* shot = at<char>(peers[member_.rank].shot_in + buffer);
+    combine(call, {&input, nullptr, 1, &shot, 1, {}, call.bytes >= kLeastStreamedShotBytes}, call.bytes);
+  }
   post(call);
   const Outcome outcome = run_lanes(call, nullptr, lookout);
   if (outcome != kDone || !call.output) return outcome;

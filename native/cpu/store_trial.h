@@ -18,7 +18,7 @@ class StoreTrial {
   void step(u64 bytes, Move move) {
     const u64 trial = position_ / kTrialBytes;
     if (trial >= 2) {
-      move(ns_[1] * bytes_[0] < ns_[0] * bytes_[1]);
+      move(100 * ns_[1] * bytes_[0] < kStreamingPercent * ns_[0] * bytes_[1]);
     } else if (position_ % kTrialBytes < kSettlingBytes) {
       move(trial == 1);
     } else {
@@ -32,9 +32,12 @@ class StoreTrial {
   }
 
  private:
-  static constexpr u64 kTrialBytes = 3 << 19, kPeriodBytes = 24 * kTrialBytes;
-  static constexpr u64 kSettlingBytes = kTrialBytes / 3;  // the rings still hold chunks written the other way
-  static constexpr u64 kLongestStepNs = 60'000;           // a longer one was preempted
+  static constexpr u64 kTrialBytes = 1 << 20, kPeriodBytes = 36 * kTrialBytes;
+  static constexpr u64 kSettlingBytes = 384 << 10;  // the rings still hold chunks written the other way
+  static constexpr u64 kLongestStepNs = 60'000;     // a longer one was preempted
+  // The writer does not see its readers wait for memory, so streaming must win clearly. Measured on an
+  // EPYC, its steps take under 40% of the time between chiplets, and seldom under 60% within one.
+  static constexpr u64 kStreamingPercent = 60;
 
   u64 position_ = 0;
   u64 ns_[2] = {}, bytes_[2] = {};
