@@ -22,6 +22,13 @@ class Pool:
     ) -> None: ...
     def stop(self) -> None: ...
 
+class Exchange:
+    def __init__(
+        self, rank: int, size: int, boxes: int, least_chunk_bytes: int, slot_bytes: int, /
+    ) -> None: ...
+    @staticmethod
+    def bytes_for(size: int, slot_bytes: int, /) -> int: ...
+
 class Rank:
     def __init__(
         self,
@@ -29,6 +36,7 @@ class Rank:
         bell: int,
         limits: Sequence[int],
         plans: Sequence[Sequence[_Tree]],
+        exchange: Exchange,
         crowded: bool,
         /,
     ) -> None: ...

@@ -21,6 +21,9 @@ struct Arrays {
   char* outputs[kMaxDevices];
 };
 
+// Where a rank's part begins, when all ranks sum equal parts.
+inline u64 part_offset(u64 bytes, u64 rank, u32 size) { return share_offset(bytes, (rank << kShareBits) / size); }
+
 class Forest {
  public:
   explicit Forest(std::vector<Tree> trees) : trees_(std::move(trees)) {}

@@ -126,11 +126,15 @@ NB_MODULE(_native, m) {
       .def("run", run_pool)
       .def("stop", &Pool::stop);
 
+  nb::class_<Exchange>(m, "Exchange")
+      .def(nb::init<u32, u32, Address, u64, u64>())
+      .def_static("bytes_for", Exchange::bytes_for);
+
   nb::class_<Rank>(m, "Rank")
       .def("__init__",
            [](Rank* rank, Address member, Address bell, std::vector<u64> limits,
-              const std::vector<std::vector<Tree>>& plans, bool crowded) {
-             new (rank) Rank(member, bell, Ladder(std::move(limits)), forests_of(plans), crowded);
+              const std::vector<std::vector<Tree>>& plans, const Exchange& exchange, bool crowded) {
+             new (rank) Rank(member, bell, Ladder(std::move(limits)), forests_of(plans), exchange, crowded);
            })
       .def("try_all_reduce", try_rank_all_reduce, nb::arg().none(), nb::arg().none(), nb::arg())
       .def("run",

@@ -1,13 +1,12 @@
 #include "rank.h"
 
+#include <cstring>
+
 #include "combine.h"
 #include "waiter.h"
 
 namespace p2ptree {
 namespace {
-
-// From here, streaming a one-shot input is quicker than taking its lines back from the readers' caches.
-constexpr u64 kLeastStreamedShotBytes = 16 << 10;
 
 // Moves each step as it is given.
 class Mover : public Waiter {
@@ -94,11 +93,8 @@ Outcome Rank::barrier(const Lookout& lookout) {
 Outcome Rank::run_one_shot(Call& call, const Forest& forest, const Lookout& lookout) {
   const u64 buffer = ((member_.calls + 1) & 1) * member_.shot_bytes;
   const Peer* peers = at<Peer>(member_.peers);
-  if (call.collective != kBroadcast || member_.rank == call.root) {
-    const char* input = at<char>(call.input);
-    char* shot = at<char>(peers[member_.rank].shot_in + buffer);
-    combine(call, {&input, nullptr, 1, &shot, 1, {}, call.bytes >= kLeastStreamedShotBytes}, call.bytes);
-  }
+  if (call.collective != kBroadcast || member_.rank == call.root)
+    std::memcpy(at<char>(peers[member_.rank].shot_in + buffer), at<char>(call.input), call.bytes);
   post(call);
   const Outcome outcome = run_lanes(call, nullptr, lookout);
   if (outcome != kDone || !call.output) return outcome;
@@ -129,8 +125,8 @@ void Rank::run_in_place(const Call& call, const Forest& forest, const Location& 
     arrays.inputs[rank] = array;
     arrays.outputs[rank] = writes(call, rank) ? array : nullptr;
   }
-  const auto boundary = [&](u64 rank) { return share_offset(call.bytes, (rank << kShareBits) / member_.size); };
-  forest.run(call, arrays, boundary(member_.rank), boundary(member_.rank + 1));
+  forest.run(call, arrays, part_offset(call.bytes, member_.rank, member_.size),
+             part_offset(call.bytes, member_.rank + 1, member_.size));
 }
 
 Outcome Rank::run(Call call, const Location& location, const Lookout& lookout) {
@@ -140,11 +136,18 @@ Outcome Rank::run(Call call, const Location& location, const Lookout& lookout) {
 
   u64* posted_location = status_of(member_.rank).locations[(member_.calls + 1) & 1];
   posted_location[0] = location.segment, posted_location[1] = location.offset;
+  const bool exchanges = call.bytes && call.collective == kAllReduce && !location.segment;
+  if (exchanges) exchange_.prime(call);
   post(call);
-  if (!call.bytes || location.segment) {
+  // These need every rank's array to lie alike. Otherwise the lanes take arrays wherever they are.
+  if (!call.bytes || location.segment || exchanges) {
     const Outcome outcome = run_lanes(call, nullptr, lookout);
     if (!call.bytes || outcome != kDone) return conclude(call, outcome);
     if (all_in_segment(call, location.segment)) {
+      if (exchanges) {
+        Waiter waiter(member_, call, bell_, crowded_, lookout);
+        return conclude(call, exchange_.run(call, forests_[rung], waiter, bell_));
+      }
       run_in_place(call, forests_[rung], location);
       conclude(call, kDone);
       return barrier(lookout);

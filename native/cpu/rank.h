@@ -5,6 +5,7 @@
 #include <map>
 #include <vector>
 
+#include "exchange.h"
 #include "forest.h"
 #include "store_trial.h"
 #include "thread.h"
@@ -24,9 +25,9 @@ using Lookout = std::function<void()>;
 class Rank {
  public:
   // `crowded` says that there are more ranks than cores.
-  Rank(Address member, Address bell, Ladder ladder, std::vector<Forest> forests, bool crowded)
+  Rank(Address member, Address bell, Ladder ladder, std::vector<Forest> forests, Exchange exchange, bool crowded)
       : member_(*at<Member>(member)), bell_(*at<Bell>(bell)), ladder_(std::move(ladder)),
-        forests_(std::move(forests)), crowded_(crowded) {}
+        forests_(std::move(forests)), exchange_(exchange), crowded_(crowded) {}
 
   Outcome run(Call call, const Location& location, const Lookout& lookout);
 
@@ -52,6 +53,7 @@ class Rank {
   Bell& bell_;
   const Ladder ladder_;
   const std::vector<Forest> forests_;
+  Exchange exchange_;
   const bool crowded_;
   StoreTrial stores_;
   std::map<Address, Location> segments_;  // by the address of this rank's part

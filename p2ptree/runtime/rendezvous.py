@@ -24,7 +24,7 @@ from p2ptree.errors import Error, InputError, MismatchError, PeerError
 from p2ptree.runtime.tables import MAX_DEVICES
 from p2ptree.runtime.wording import ranks_named
 
-PROTOCOL = 1  # of the messages here and of the tables in shared memory
+PROTOCOL = 2  # of the messages here and of the tables in shared memory
 MAX_MESSAGE_BYTES = 4096
 _LINGER_S = 1.0  # how long rank 0 stays to tell latecomers of a failure
 _LONGEST_PAUSE_S = 0.05

@@ -48,7 +48,7 @@ class Build:
         compile_file(self.sources / "loops.cpp", folder, "-DP2PTREE_ISA=avx2", *second_loops, *self.flags)
         # The first loops must only be there for the linker, unless the processor has no AVX2.
         compile_file(self.sources / "loops.cpp", folder, "-DP2PTREE_ISA=portable", name="portable")
-        for name in ("module", "combine", "forest", "pool", "rank"):
+        for name in ("module", "combine", "exchange", "forest", "pool", "rank"):
             compile_file(self.sources / f"{name}.cpp", folder, *self.flags)
 
     def run_workload(self, runtime, *parts):
@@ -73,12 +73,15 @@ def test_thread_sanitizer_is_clean_and_notices_a_missing_acquire(tmp_path):
     clean = build.run_workload("libtsan.so", "lanes", "pool")
     assert (clean.returncode, clean.stdout) == (0, "finished\n"), clean.stderr
 
-    protocol = build.sources.parent / "protocol.h"
-    protocol.write_text(
-        protocol.read_text().replace("link.seen = Team::load_acquire", "link.seen = Team::load_relaxed")
-    )
-    compile_file(build.sources / "rank.cpp", tmp_path, *build.flags)
-    assert "ThreadSanitizer: data race" in build.run_workload("libtsan.so", "lanes").stderr
+    for edited, compiled in (("../protocol.h", "rank.cpp"), ("exchange.cpp", "exchange.cpp")):
+        source = build.sources / edited
+        sound, sound_object = source.read_text(), tmp_path / Path(compiled).with_suffix(".o")
+        kept = sound_object.read_bytes()
+        source.write_text(sound.replace("::load_acquire", "::load_relaxed"))
+        compile_file(build.sources / compiled, tmp_path, *build.flags)
+        assert "ThreadSanitizer: data race" in build.run_workload("libtsan.so", "lanes").stderr, edited
+        source.write_text(sound)
+        sound_object.write_bytes(kept)
 
 
 def test_address_and_undefined_behaviour_sanitizers_are_clean(tmp_path):

@@ -47,7 +47,8 @@ class ThreadJob:
 def run_rank(rank, ladder, mappings):
     engine = RankEngine(ThreadJob(rank, mappings), ladder, Tuning(1, 256, 1024, 1 << 20))
     shared = engine.empty((50_001,), np.dtype(np.float32))
-    for count, root, in_shared in itertools.product((0, 33, 50_001), (0, 3), (False, True)):
+    # An allreduce takes the exchange, the arrays where they lie, or the lanes.
+    for count, root, in_shared in itertools.product((0, 33, 50_001), (0, 3), (False, True, rank == 1)):
         inputs = exact_inputs(SIZE, count)
         total = exact_result(inputs)
         array = shared[:count] if in_shared else np.empty(count, np.float32)

@@ -20,10 +20,10 @@ from reference import (
 
 import p2ptree
 from p2ptree.runtime.cpu.plans import cpu_ladder
-from p2ptree.runtime.cpu.rank import TUNING, RankEngine
+from p2ptree.runtime.cpu.rank import TUNING, RankEngine, scratch_bytes
 from p2ptree.runtime.job import Job
 from p2ptree.runtime.lanes import compile_rung, ladder_of
-from p2ptree.runtime.layout import HOST, Layout, Tuning
+from p2ptree.runtime.layout import Layout, Tuning
 from p2ptree.runtime.tables import ALL_REDUCE, BROADCAST, MAX_DEVICES, REDUCE, dtype_of
 from p2ptree.topology import synthetic
 
@@ -91,7 +91,7 @@ PLANS = {
 
 
 @pytest.mark.parametrize("plan", PLANS.values(), ids=PLANS)
-def test_lanes_run_any_plan_through_tiny_rings(plan):
+def test_any_plan_runs_through_tiny_slots(plan):
     def work(name, rank, size):
         engine = RankEngine(Job(name, rank, size, False, 60), ladder_of(plan), Tuning(1, 128, 256, 1 << 20))
         for (type_, dtype), op, root in zip(
@@ -99,12 +99,14 @@ def test_lanes_run_any_plan_through_tiny_rings(plan):
         ):
             inputs = rough_inputs(size, 9001 + root, dtype)
             total = planned_result(plan, inputs, OPS[op])
-            for collective, writes, expected in (
-                (ALL_REDUCE, True, total),
-                (REDUCE, rank == root, total if rank == root else inputs[rank]),
-                (BROADCAST, rank != root, inputs[root]),
+            private, shared = np.empty_like(total), engine.empty(total.shape, dtype)
+            for collective, array, writes, expected in (
+                (ALL_REDUCE, private, True, total),
+                (ALL_REDUCE, shared if rank == root else private, True, total),  # a mixture takes the lanes
+                (REDUCE, private, rank == root, total if rank == root else inputs[rank]),
+                (BROADCAST, private, rank != root, inputs[root]),
             ):
-                array = inputs[rank].copy()
+                array[:] = inputs[rank]
                 address = array.ctypes.data
                 engine.run((collective, array.nbytes, type_, op, root), [address], [address if writes else 0])
                 assert_same_bits(array, expected, (collective, root))
@@ -118,6 +120,7 @@ def test_more_ranks_than_one_word_of_a_subtree_mask():
             array = np.full(30_000, rank, np.int32)
             comm.reduce(array, root=65)
             comm.broadcast(array, root=65)
+            comm.all_reduce(array, "avg")
             return np.unique(array).tolist()
 
     assert run_ranks(work, 67) == [[67 * 66 // 2]] * 67
@@ -126,7 +129,7 @@ def test_more_ranks_than_one_word_of_a_subtree_mask():
 @pytest.mark.parametrize("size", [2, 5, 16, 33, MAX_DEVICES])
 def test_scratch_is_at_most_16_mib_a_rank(size):
     layout = Layout(size, [compile_rung(rung, 1) for rung in cpu_ladder(range(size))], TUNING, None)
-    assert 0 < layout.region_bytes[HOST] <= size * 2**24
+    assert 0 < scratch_bytes(layout) <= size * 2**24
 
 
 def test_average_fills_gaps_and_keeps_what_nobody_has():

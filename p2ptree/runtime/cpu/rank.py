@@ -25,8 +25,22 @@ from p2ptree.runtime.wording import EMPTY
 
 # A chunk is still in the second-level cache when it is summed. docs/performance.md has the measurements.
 TUNING = Tuning(workers=1, least_chunk_bytes=16 << 10, slot_bytes=64 << 10, ring_budget_bytes=12 << 20)
+_EXCHANGE_BUDGET_BYTES = 3 << 20  # a rank
 
 T = TypeVar("T")
+
+
+def _exchange_slot_bytes(layout: Layout) -> int:
+    """An exchange has half as many slots as a ring, so they can be twice as large."""
+    slot_bytes = 2 * layout.tuning.slot_bytes
+    while _native.Exchange.bytes_for(layout.size, slot_bytes) > layout.size * _EXCHANGE_BUDGET_BYTES:
+        slot_bytes //= 2
+    return slot_bytes
+
+
+def scratch_bytes(layout: Layout) -> int:
+    """Of all ranks together: the layout, and after it the exchange."""
+    return layout.region_bytes[HOST] + _native.Exchange.bytes_for(layout.size, _exchange_slot_bytes(layout))
 
 
 class RankEngine:
@@ -35,9 +49,10 @@ class RankEngine:
     def __init__(self, job: Job, ladder: Sequence[Rung], tuning: Tuning = TUNING) -> None:
         self._job, self.ladder = job, ladder
         layout = Layout(job.size, [compile_rung(rung, tuning.workers) for rung in ladder], tuning, peers=None)
-        self.scratch_bytes = layout.region_bytes[HOST]
-        self.board = Board(job.shared_memory(self.scratch_bytes), layout)
-        base = self.board.memory.address
+        self.board = Board(job.shared_memory(scratch_bytes(layout)), layout)
+        base, slot_bytes = self.board.memory.address, _exchange_slot_bytes(layout)
+        boxes, least_chunk_bytes = base + layout.region_bytes[HOST], min(tuning.least_chunk_bytes, slot_bytes)
+        exchange = _native.Exchange(job.rank, job.size, boxes, least_chunk_bytes, slot_bytes)
         member = base + layout.members[job.rank].offset
         table = layout.table(job.rank, {HOST: base}, job.timeout_s)
         ctypes.memmove(member, table, len(table))
@@ -45,7 +60,7 @@ class RankEngine:
         cores = len(os.sched_getaffinity(0))
         crowded = job.size > (cores if cores > 1 else os.cpu_count() or 1)
         self._rank = _native.Rank(
-            member, base + layout.bell.offset, limits_of(ladder), forests_of(ladder), crowded
+            member, base + layout.bell.offset, limits_of(ladder), forests_of(ladder), exchange, crowded
         )
         self.try_all_reduce = self._rank.try_all_reduce
         self.also_watch: Callable[[], None] | None = None
