@@ -22,6 +22,8 @@ COMMON = [
     f"-I{sysconfig.get_path('include')}",
     *INCLUDES,
 ]
+# GCC turns the loops' small copies into moves that ThreadSanitizer never hears of. It does hear of calls.
+VISIBLE_COPIES = ["-D__builtin_memcpy=memcpy", "-fno-builtin-memcpy", "-include", "string.h"]
 
 
 def run(*command, **options):
@@ -69,7 +71,7 @@ class Build:
 
 
 def test_thread_sanitizer_is_clean_and_notices_a_missing_acquire(tmp_path):
-    build = Build(tmp_path, "thread", [])
+    build = Build(tmp_path, "thread", VISIBLE_COPIES)
     clean = build.run_workload("libtsan.so", "lanes", "pool")
     assert (clean.returncode, clean.stdout) == (0, "finished\n"), clean.stderr
 
