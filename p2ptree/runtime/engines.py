@@ -120,6 +120,7 @@ class Engines:
         if self._closed:
             raise InputError("this Reducer is closed; make a new one")
         if len(self._engines) == _MAX_ENGINES:
+            self._latest = None  # it may be the one to go, and the opening may fail
             self._engines.pop(next(iter(self._engines))).close(abandon=False)
         engine: PoolEngine | CudaEngine
         if placement[0] is None:

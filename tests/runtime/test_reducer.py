@@ -295,3 +295,18 @@ def test_planning_leaves_no_thread_behind_even_beside_another_use_of_the_solver(
         return threads, p2ptree.plan(machine, [0, 1, 3, 4, 5]) == best
 
     assert run_ranks(work, 1) == [(1, True)]
+
+
+def test_an_engine_that_made_room_for_a_failed_opening_is_opened_again(monkeypatch):
+    def out_of_memory(ladder):
+        raise MemoryError
+
+    with p2ptree.Reducer() as reducer:
+        for count in (*range(2, 10), 2):
+            reducer.all_reduce(list(np.ones((count, 3))))
+        evicted = reducer._engines._latest
+        with monkeypatch.context() as patch, pytest.raises(MemoryError):
+            patch.setattr("p2ptree.runtime.engines.PoolEngine", out_of_memory)
+            reducer.all_reduce(list(np.ones((10, 3))))
+        reducer.all_reduce(list(np.ones((2, 3))))
+        assert reducer._engines._latest is not evicted
