@@ -96,7 +96,7 @@ def wide_matrix(count, cpus):
         node = 2 * a // count
         nics = ["NODE", "SYS"] if node == 0 else ["SYS", "NODE"]
         cells = [" X " if a == b else "NV18" for b in range(count)]
-        lines.append("\t".join([name, *cells, *nics, cpus[node], str(node), "", "N/A"]))
+        lines.append("\t".join([name, *cells, *nics, cpus[node], str(1 + 10 * node), "", "N/A"]))
     return "\n".join([*lines, "", "Legend:", "  X = Self"])
 
 
@@ -112,7 +112,7 @@ def wide_matrix(count, cpus):
 def test_wrapping_at_any_width_keeps_gpus_and_affinity(wrapped, count, cpus):
     text = wide_matrix(count, cpus)
     whole = parse(text)
-    assert (whole.gpu(count - 1).cpu_affinity, whole.gpu(count - 1).numa_node) == (cpus[1], 1)
+    assert (whole.gpu(count - 1).cpu_affinity, whole.gpu(count - 1).numa_node) == (cpus[1], 11)
     assert [width for width in range(70, 170) if parse(wrapped(text, width)) != whole] == []
 
 

@@ -4,6 +4,7 @@ import csv
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import chain
 
 from p2ptree.errors import InputError
@@ -39,9 +40,14 @@ class Grid:
     nic_rows: int = 0
     header: str = ""  # all from the header line to the first row, without spaces, so that wrapping is undone
 
-    @property
+    # These two are asked only once a row has ended the header.
+    @cached_property
     def affinities(self) -> int:
         return sum(heading in self.header for heading in _AFFINITY_HEADINGS)
+
+    @cached_property
+    def has_nics(self) -> bool:
+        return bool(_NIC.search(self.header))
 
     @property
     def lacks_rows(self) -> bool:
@@ -196,7 +202,7 @@ class _Finder:
         """The next line may hold more of a row that lacks cells, NIC columns or affinities."""
         grid = self.grid
         affinities = grid.affinities
-        lacks_end = any(map(is_cell, row[-affinities:])) if affinities else _NIC.search(grid.header)
+        lacks_end = any(map(is_cell, row[-affinities:])) if affinities else grid.has_nics
         unfinished = len(row) < len(grid.columns) or lacks_end or not self.last_character.isspace()
         self.open_row = row if grid.columns and unfinished else None
 

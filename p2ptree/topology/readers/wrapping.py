@@ -4,10 +4,11 @@ import re
 from collections.abc import Callable, Sequence
 
 _MOST_PIECES = 4
+_MOST_AFFINITIES = 3
 _LONGEST_RECORD = 2000
 _CUT_NAME = re.compile(r"(?<=\sG)\n(?=PU[0-9])|(?<=\sGP)\n(?=U[0-9])|(?<=\sGPU)\n(?=[0-9])")
 _CUT_NUMBER = re.compile(r"(\sGPU([0-9]{1,3})\s{1,16}GPU([0-9]{1,2}))\n([0-9]{1,2})\b")
-_CPU_LIST = re.compile(r"[0-9,-]+")
+_NUMBERS = re.compile(r"[0-9,-]+")
 _AFFINITY_PIECE = re.compile(r"[0-9,-]+|N/?A?|/?A")
 _LONGER_THAN_ANY_NUMA_LIST = 30
 
@@ -65,11 +66,11 @@ def continue_row(
     if not row or not tokens or "--" in tokens[0] or len(row[-1]) > _LONGEST_RECORD:
         return False
     last, first = row[-1], tokens[0]
-    in_cpu_list = bool(_CPU_LIST.fullmatch(last)) and (len(row) == 1 or is_cell(row[-2]))
     if any(map(str.isspace, seam)):
         cut = False
-    elif in_cpu_list:
-        surplus = len(tokens) >= affinities or len(first) > _LONGER_THAN_ANY_NUMA_LIST
+    elif _NUMBERS.fullmatch(last):
+        begun = sum(not is_cell(token) for token in row[-_MOST_AFFINITIES:])
+        surplus = begun + len(tokens) > affinities or len(first) > _LONGER_THAN_ANY_NUMA_LIST
         cut = "," in seam or "-" in seam or surplus
     else:
         cut = last + first == "N/A" or (is_cell(last + first) and not (is_cell(last) and is_cell(first)))
