@@ -59,17 +59,12 @@ class StandIn:
         (arrays, ops, streams), self.group = zip(*self.group, strict=True), None
         if self.flaw in ("hangs", "fails later", "is interrupted"):
             runtime.launchHostFunc(streams[0], lambda _: self.aborted.wait(20), 0)
-            if self.flaw == "is interrupted":
-                threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
             return
         total = exact_result([array.get() for array in arrays[self.flaw == "drops an input" :]], ops[0])
         for array in arrays:
             with array.device as device:
                 array.set(total)
                 device.synchronize()
-
-    def ncclCommGetAsyncError(self, communicator, error, *_):
-        ctypes.c_int.from_address(error).value = SYSTEM_ERROR * (self.flaw == "fails later")
 
     def ncclCommDestroy(self, *_):
         self.endings.append("destroy")
@@ -81,10 +76,13 @@ class StandIn:
 
 def outcomes(library, cases):
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    slot, results = ctypes.c_void_p.in_dll(ctypes.CDLL(library), "handler"), {}
+    loaded = ctypes.CDLL(library)
+    slot, results = ctypes.c_void_p.in_dll(loaded, "handler"), {}
     for flaw, flags in cases.items():
         nccl = StandIn(flaw)
         slot.value = ctypes.cast(nccl.handler, ctypes.c_void_p).value
+        ctypes.c_int.in_dll(loaded, "async_error").value = SYSTEM_ERROR * (flaw == "fails later")
+        ctypes.c_int.in_dll(loaded, "interrupts_poll").value = flaw == "is interrupted"
         with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(out):
             status = run(f"bench -n 1 -w 0 -b 64 -e 64 -T 10 --compare nccl {flags}".split())
         results[flaw] = status, out.getvalue(), nccl.endings, nccl.settings
