@@ -40,7 +40,7 @@ _unfinished: list[object] = []
 def communicator(
     comm: MPI.Intracomm, device: int | Literal["local"] | None = None, timeout: float = 600
 ) -> Communicator:
-    """All ranks of `comm` call this, and keep their numbers. MPI sees only host memory, on a copy of `comm`.
+    """All ranks of `comm` call this, and keep their numbers. MPI sees only host memory.
 
     `device` is a CUDA ordinal, None for the CPU, or "local" for the rank's number within its machine (modulo
     the GPUs that it sees, so that a rank that was given one GPU takes that one).
@@ -55,23 +55,24 @@ def communicator(
         problem = error  # raised once the others have heard of it
 
     tag = _fresh_tag(comm)
-    own, duplication = comm.Idup()
-    _await_everyone(duplication, comm, tag, timeout_s, [own])
     hello = np.array([(machine_id(), secrets.token_bytes(16), problem is not None)], _HELLO)
     hellos = np.empty(comm.size, _HELLO)
     _await_everyone(
-        own.Iallgather(hello.view(np.uint8), hellos.view(np.uint8)), own, tag, timeout_s, [hello, hellos]
+        comm.Iallgather(hello.view(np.uint8), hellos.view(np.uint8)), comm, tag, timeout_s, [hello, hellos]
     )
     machines = Machines([machine.tobytes() for machine in hellos["machine"]], comm.rank)
     culprits = np.flatnonzero(hellos["bad_argument"]).tolist()
-    if culprits or not machines.others:
-        own.Free()
     if culprits:
         raise problem or MismatchError(f"{ranks_named(culprits)} passed a bad device or timeout")
     if device == "local":
         gpu = machines.local_rank % _gpu_count()
     name = hellos["random"][0].tobytes().hex()
-    network = _MpiNetwork(own, machines) if machines.local_rank == 0 else None
+    network = None
+    if machines.others:
+        # Only now that all are here: Open MPI can confuse an unfinished Idup with the next attempt's.
+        own, duplication = comm.Idup()
+        _await_everyone(duplication, comm, tag, timeout_s, [own])
+        network = _MpiNetwork(own, machines) if machines.local_rank == 0 else None
     return open_communicator(name, machines, lambda: network, gpu, timeout_s)
 
 
