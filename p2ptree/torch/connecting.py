@@ -19,7 +19,7 @@ Exchange = Callable[[Callable[[], str]], list[str]]
 
 _BUSY, _DONE = "busy", "done"  # any other report is an error
 _LONGEST_REPORT = 300
-_LOOK_S, _LONGEST_ROUND_S = 0.02, 0.5
+_LOOK_S, _LONGEST_ROUND_S, _LONGEST_START_S = 0.02, 0.5, 1.5
 
 _stores: "weakref.WeakKeyDictionary[Any, Store]" = weakref.WeakKeyDictionary()  # C++ does not keep them
 
@@ -73,8 +73,11 @@ class _Attempt:
             _stores[backend] = self._store
             inheritance.withhold(backend, sockets)
             self.backend, self._outcome = backend, _DONE
+        self._store.has_spoken.set()
 
     def report(self) -> str:
+        # Were another rank to give up before it saw this one's address, this one would wait for it in vain.
+        self._store.has_spoken.wait(_LONGEST_START_S)
         self._thread.join(next(self._rounds_s))
         if not self._thread.is_alive():
             return self._outcome
@@ -93,12 +96,13 @@ class _PolledStore(Store):
     def __init__(self, store: Store, timeout_s: float) -> None:
         super().__init__()
         self._store, self._timeout_s = store, timeout_s
-        self.cancelled = threading.Event()
+        self.cancelled, self.has_spoken = threading.Event(), threading.Event()
 
     def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
         deadline, pauses_s = time.monotonic() + self._timeout_s, pauses(0.0005, _LOOK_S)
         while not self._store.check(keys):
-            if self.cancelled.wait(next(pauses_s)) or time.monotonic() > deadline:
+            given_up = self.cancelled.wait(next(pauses_s)) or time.monotonic() > deadline
+            if given_up and not self._store.check(keys):
                 raise TimeoutError(f"no answer in {self._timeout_s:g} s")
 
     def get(self, key: str) -> bytes:
@@ -107,6 +111,7 @@ class _PolledStore(Store):
 
     def set(self, key: str, value: str) -> None:
         self._store.set(key, value)
+        self.has_spoken.set()
 
     def add(self, key: str, value: int) -> int:
         return self._store.add(key, value)
