@@ -5,20 +5,22 @@ The file holds the GPUs' models, UUIDs and wiring, package versions, and each st
 
 import argparse
 import json
+import os
 import signal
 import sys
 import time
 from datetime import UTC, datetime
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
-from gpu_acceptance import child
-from gpu_acceptance.steps import SHARES, step_for
+from gpu_acceptance import child, wheels
+from gpu_acceptance.steps import SHARES, Step, installation, step_for
 
 _SECONDS_BY_DEFAULT = 450  # with the last step's grace, under 8 minutes
 
 
-def main() -> int:
+def _options() -> argparse.Namespace:
     parser = argparse.ArgumentParser("gpu-acceptance", description=__doc__)
     parser.add_argument("--output", type=Path, default="p2ptree-acceptance.json", help="default: %(default)s")
     parser.add_argument(
@@ -29,11 +31,33 @@ def main() -> int:
     )
     parser.add_argument("--only", action="append", choices=SHARES, help="run this step; may be repeated")
     parser.add_argument("--small", action="store_true", help="small sizes and few cases, for virtual GPUs")
+    offline = parser.add_argument_group("for a machine with no network and no p2ptree")
+    offline.add_argument(
+        "--fill-wheels", type=Path, metavar="DIR", help="beforehand: download wheels, and stop"
+    )
+    offline.add_argument("--python-version", default="3.12", help="of that machine; default: %(default)s")
+    offline.add_argument("--processor", default="x86_64", help="of that machine; default: %(default)s")
+    offline.add_argument("--wheels", type=Path, metavar="DIR", help="there: build this clone, using them")
     options = parser.parse_args()
     if options.seconds < 1:
         parser.error("--seconds must be 1 or more")
+    if options.wheels and not any(options.wheels.glob("*.whl")):
+        parser.error(f"{options.wheels} holds no wheels; fill it with --fill-wheels where there is a network")
+    return options
 
-    names = [name for name in SHARES if name == "machine" or name in (options.only or SHARES)]
+
+def main() -> int:
+    options = _options()
+    if options.fill_wheels:
+        return wheels.fill(options.fill_wheels, options.python_version, options.processor)
+    with TemporaryDirectory(prefix="p2ptree-acceptance-") as packages:
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [packages, os.environ.get("PYTHONPATH")]))
+        return _run_steps(options, packages)
+
+
+def _run_steps(options: argparse.Namespace, packages: str) -> int:
+    chosen = {"install", "machine", *(options.only or SHARES)} - (set() if options.wheels else {"install"})
+    names = [name for name in SHARES if name in chosen]
     steps: dict[str, dict[str, Any]] = {
         name: {"status": child.NOT_RUN, "reason": "the run was stopped before this step ended"}
         for name in names
@@ -44,17 +68,24 @@ def main() -> int:
     def save() -> None:
         options.output.write_text(json.dumps({**record, "steps": steps}, indent=1) + "\n")
 
+    def step(name: str) -> Step:
+        if name == "install":
+            return installation(options.wheels, packages)
+        found = steps["machine"].get("results", ())
+        return step_for(name, {key: value for facts in found for key, value in facts.items()}, options.small)
+
     try:
         save()
     except OSError as error:
-        parser.error(f"cannot write {options.output}: {error.strerror}; choose another --output")
+        print(f"cannot write {options.output}: {error.strerror}; choose another --output", file=sys.stderr)
+        return 2
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     deadline = time.monotonic() + options.seconds
     try:
         for position, name in enumerate(names):
             share = SHARES[name] / sum(SHARES[later] for later in names[position:])
             print(f"{name:8}", end=" ", flush=True)
-            steps[name] = _run(name, steps["machine"], options.small, share * (deadline - time.monotonic()))
+            steps[name] = _run(step(name), share * (deadline - time.monotonic()))
             print(_summary(steps[name]), flush=True)
             save()
     except KeyboardInterrupt:
@@ -64,14 +95,12 @@ def main() -> int:
     return int(any(step["status"] in (child.FAILED, child.TIMED_OUT) for step in steps.values()))
 
 
-def _run(name: str, machine_step: dict[str, Any], small: bool, limit_s: float) -> dict[str, Any]:
-    machine = {key: value for facts in machine_step.get("results", ()) for key, value in facts.items()}
-    command, reason = step_for(name, machine, small)
-    if not command:
-        return {"status": child.NOT_RUN, "reason": reason}
+def _run(step: Step, limit_s: float) -> dict[str, Any]:
+    if not step.command:
+        return {"status": child.NOT_RUN, "reason": step.reason}
     if limit_s <= 0:
         return {"status": child.TIMED_OUT, "reason": "earlier steps used all the time"}
-    return child.run(command, limit_s) | {"reason": reason}
+    return child.run(step.command, limit_s) | {"reason": step.reason}
 
 
 def _summary(step: dict[str, Any]) -> str:

@@ -31,8 +31,10 @@ def main(device_type: str) -> None:
     dist.init_process_group("p2ptree", timeout=timedelta(seconds=30))
     rank, size, device = dist.get_rank(), dist.get_world_size(), torch.device("cpu")
     if device_type == "cuda":
-        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        device = torch.device("cuda", rank % torch.cuda.device_count())
         torch.cuda.set_device(device)
+    # DDP's first check is an all_gather, which goes to NCCL, and that refuses two ranks on one GPU.
+    init_sync = device_type == "cpu" or size <= torch.cuda.device_count()
     torch.manual_seed(0)
     layers = nn.Linear(63, 512), nn.Tanh(), nn.Linear(512, 512), nn.Tanh(), nn.Linear(512, 1)
     model = nn.Sequential(*layers).to(device, torch.float64)
@@ -40,7 +42,7 @@ def main(device_type: str) -> None:
     expected = trained(copy.deepcopy(model), batch)
 
     for path in ("backend", "hook"):
-        parallel = DistributedDataParallel(copy.deepcopy(model), bucket_cap_mb=1)
+        parallel = DistributedDataParallel(copy.deepcopy(model), bucket_cap_mb=1, init_sync=init_sync)
         if path == "hook":
             parallel.register_comm_hook(
                 p2ptree.torch.HookState(dist.group.WORLD), p2ptree.torch.allreduce_hook

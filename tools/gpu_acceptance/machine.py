@@ -37,7 +37,7 @@ def main() -> None:
         settings={name: os.environ[name] for name in _SETTINGS if name in os.environ},
     )
     if find_spec("p2ptree") is None:
-        sys.exit(f"p2ptree is not installed for {sys.executable}; name the right Python with PYTHON=")
+        sys.exit(f"p2ptree is not installed for {sys.executable}; pass --wheels, or set PYTHON=")
     import p2ptree
 
     try:

@@ -1,5 +1,6 @@
 """The steps of a run, in order."""
 
+import shutil
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -7,18 +8,23 @@ from typing import Any, NamedTuple
 
 _PYTHON = (sys.executable, "-m", "gpu_acceptance.traced")
 _CUDA_TESTS = Path(__file__).resolve().parents[2] / "tests/cuda/test_any_gpus.py"
-_MOST_DDP_RANKS = 3
+_DDP_RANKS = 3
 TIMEOUT_S = 20  # well within a step's time, so that a wait ends in an error that says who was awaited
 
 # Each step's share of the time that is left when it starts. What it does not use goes to those after it.
 SHARES = {
+    "install": 12,
     "machine": 4,
-    "doctor": 6,
-    "bench": 4,
-    "compare": 4,
+    "doctor": 5,
+    "bench": 3,
+    "compare": 3,
+    "timings": 5,
     "torch": 6,
-    "check": 8,
+    "sharing": 6,
+    "check": 7,
+    "stress": 4,
     "tests": 11,
+    "memcheck": 4,
     "sweep": 5,
 }
 
@@ -26,6 +32,10 @@ SHARES = {
 class Step(NamedTuple):
     command: tuple[str, ...] = ()  # empty: it cannot run here
     reason: str | None = None  # why it, or a part of it, is left out
+
+
+def installation(wheels: Path, target: str) -> Step:
+    return Step((*_PYTHON, "gpu_acceptance.wheels", str(wheels), target))
 
 
 def step_for(name: str, machine: Mapping[str, Any], small: bool) -> Step:
@@ -44,21 +54,40 @@ def step_for(name: str, machine: Mapping[str, Any], small: bool) -> Step:
     if name == "bench":
         return Step(bench)
     if name == "compare":
-        return _comparison(gpus, machine.get("nccl"), bench, largest)
+        return _comparison(gpus, machine.get("nccl"), bench)
     if name == "torch":
-        return _torch(gpus, machine)
+        return _torch(min(gpus, _DDP_RANKS), machine)
+    if name == "sharing":
+        if gpus >= _DDP_RANKS or machine.get("exclusive"):
+            return Step(reason="ranks need not or cannot share a GPU")
+        return _torch(_DDP_RANKS, machine)
     if name == "check":
         count = ("-g", "2") if small else ()
         return Step((*_PYTHON, "p2ptree", "check", *on_gpus, *count))
     if name == "tests":
         return _tests(machine, small)
-    return Step((*_PYTHON, "gpu_acceptance.timings", "sweep", "16K" if small else "64M"))
+    if name == "stress":
+        return Step((*_PYTHON, "gpu_acceptance.stress", *(("16K", "0") if small else ("16M", "20"))))
+    if name == "memcheck":
+        return _memcheck()
+    job = "sweep" if name == "sweep" else "sizes"
+    return Step((*_PYTHON, "gpu_acceptance.timings", job, "4K" if small else "64M"))
 
 
-def _comparison(gpus: int, nccl_version: int | None, bench: tuple[str, ...], largest: str) -> Step:
+def _memcheck() -> Step:
+    """On one GPU, since the sanitizer may run kernels one at a time."""
+    sanitizer = shutil.which("compute-sanitizer") or shutil.which("/usr/local/cuda/bin/compute-sanitizer")
+    if sanitizer is None:
+        return Step(reason="compute-sanitizer is not installed")
+    # Opening expects some CUDA calls to fail, such as enabling peer access twice.
+    options = ("--tool=memcheck", "--error-exitcode=1", "--report-api-errors=no")
+    return Step((sanitizer, *options, *_PYTHON, "gpu_acceptance.stress", "1M", "2", "--one-gpu"))
+
+
+def _comparison(gpus: int, nccl_version: int | None, bench: tuple[str, ...]) -> Step:
     """A step of its own, so that a hang in NCCL does not cost p2ptree's figures."""
     if gpus == 1:
-        return Step((*_PYTHON, "gpu_acceptance.timings", "copy", largest))
+        return Step(reason="NCCL needs a GPU for each rank")
     if nccl_version is None:
         return Step(reason="CuPy cannot load NCCL")
     return Step((*bench, "--compare", "nccl"))
@@ -75,23 +104,11 @@ def _tests(machine: Mapping[str, Any], small: bool) -> Step:
     return Step(command)
 
 
-def _torch(gpus: int, machine: Mapping[str, Any]) -> Step:
+def _torch(ranks: int, machine: Mapping[str, Any]) -> Step:
     version = machine["packages"]["torch"]
     if version is None:
         return Step(reason="torch is not installed")
     if machine.get("torch_has_cuda") is False:
         return Step(reason=f"torch {version} has no CUDA")
-    # DDP makes a few calls that go to NCCL, which refuses two ranks on one GPU.
-    ranks = f"--nproc-per-node={min(gpus, _MOST_DDP_RANKS)}"
-    launcher = (
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        ranks,
-    )
-    return Step(
-        (*launcher, *_PYTHON[1:], "gpu_acceptance.ddp", "cuda"),
-        "one GPU runs one rank" if gpus == 1 else None,
-    )
+    torchrun = (sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1")
+    return Step((*torchrun, f"--nproc-per-node={ranks}", *_PYTHON[1:], "gpu_acceptance.ddp", "cuda"))

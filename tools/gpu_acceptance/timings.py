@@ -1,25 +1,27 @@
-"""Timings that `p2ptree bench` has no flags for: `sweep SIZE` and `copy SIZE`. Each prints JSON lines."""
+"""Timings by CUDA events, which leave out Python: `sizes SIZE` and `sweep SIZE`. Each prints JSON lines."""
 
 import json
+import statistics
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from functools import partial
+from itertools import product
 from typing import Any
 
 import cupy
+import numpy as np
+from cupy.cuda import runtime
 
-from gpu_acceptance.steps import TIMEOUT_S
+import p2ptree
+from gpu_acceptance.rig import GPUS, ROUTES, Rig
 from p2ptree.cli.options import parse_size
 from p2ptree.runtime.cuda.opening import Sizing, sizing
-from p2ptree.trials import buffers, table
-from p2ptree.trials.bench import Bench, Comparison, Rival
+from p2ptree.trials import buffers
 from p2ptree.trials.exact import Pattern
-from p2ptree.trials.site import Site, Wish, choose_site, opened
-from p2ptree.trials.sweep import Repeats, Sweep, sizes_between, timed
+from p2ptree.trials.sweep import sizes_between
 
-_REPEATS = Repeats(warmups=2, iterations=10, checks=1)
-_DEVICES_ON_ONE_GPU = 2
+_DEVICES_ON_ONE_GPU = (2, 4, 8)
 # One change at a time, from the defaults.
 _CHANGES: list[dict[str, int]] = [
     {},
@@ -29,56 +31,105 @@ _CHANGES: list[dict[str, int]] = [
 ]
 
 
-class DeviceCopy:
-    """The least that an allreduce within one GPU must do: read and write each array once."""
+class Stopwatch:
+    """The median time of one call, in microseconds, on the GPU that takes longest."""
 
-    name = "copy"
-    method = "a device-to-device copy of each array."
+    def __init__(self, rig: Rig, largest: int) -> None:
+        self._rig = rig
+        # Virtual GPUs get small sizes, and are too slow for more.
+        self._calls, self._rounds = (20, 5) if largest >= 1 << 20 else (2, 1)
 
-    def measure(self, arrays: Sequence[Any], pattern: Pattern, repeats: Repeats) -> Comparison:
-        copies = [cupy.empty_like(array) for array in arrays]
+    def queued(self, call: Callable[[], object]) -> float:
+        """Calls are queued back to back, so this is the host's time where that is the longer."""
+        return self._median(lambda: [call() for _ in range(self._calls)])
 
-        def copy() -> None:
-            for target, array in zip(copies, arrays, strict=True):
-                target.data.copy_from_device_async(array.data, array.nbytes)
+    def replayed(self, call: Callable[[], object]) -> float:
+        rig = self._rig
+        rig.on_each_gpu(lambda gpu: rig.stream_of[gpu].begin_capture())
+        for _ in range(self._calls):
+            call()
+        graphs = rig.on_each_gpu(lambda gpu: rig.stream_of[gpu].end_capture())
+        rig.on_each_gpu(lambda gpu: graphs[gpu].upload(rig.stream_of[gpu]))
+        return self._median(lambda: rig.on_each_gpu(lambda gpu: graphs[gpu].launch(rig.stream_of[gpu])))
 
-        def count_wrong() -> int:
-            pairs = zip(buffers.fetched(copies), buffers.fetched(arrays), strict=True)
-            return sum(int((copied != array).sum()) for copied, array in pairs)
-
-        wait, refill = partial(buffers.wait_for, arrays), partial(buffers.fill, arrays, pattern)
-        return Comparison(timed(copy, wait, refill, count_wrong, repeats))
-
-    def close(self) -> None:
-        """It holds nothing."""
-
-
-def measured(site: Site, sizes: tuple[int, ...], rival: Rival | None = None) -> dict[str, Any]:
-    with opened(site, site.topology, site.devices, "auto", TIMEOUT_S) as ready:
-        bench = Bench(site, Sweep(sizes, ("float32",), ("sum",), _REPEATS), ready, rival)
-        # A card may have no room for what the sizing asks, so what was launched is recorded too.
-        fabric = ready.reducer._engines.engine_for(site.gpus(site.devices)).fabric  # type: ignore[union-attr]
-        launch = {"sizing": asdict(sizing), "tuning": asdict(fabric.layout.tuning)}
-        return launch | table.document(bench, list(bench.rows()))
+    def _median(self, batch: Callable[[], object]) -> float:
+        rig, times_ms = self._rig, []
+        for _ in range(1 + self._rounds):
+            starts = rig.on_each_gpu(lambda gpu: rig.stream_of[gpu].record())
+            batch()
+            ends = rig.on_each_gpu(lambda gpu: rig.stream_of[gpu].record())
+            for end in ends.values():
+                end.synchronize()
+            times_ms.append(max(cupy.cuda.get_elapsed_time(starts[gpu], ends[gpu]) for gpu in ends))
+        return round(1000 * float(statistics.median(times_ms[1:])) / self._calls, 2)
 
 
-def swept(site: Site, largest: int) -> Iterator[dict[str, Any]]:
-    for change in _CHANGES:
+def allreduces(rig: Rig, reducer: p2ptree.Reducer, sizes: Sequence[int]) -> Iterator[dict[str, Any]]:
+    pattern, stopwatch = Pattern(len(rig.gpus), np.dtype(np.float32), "sum"), Stopwatch(rig, sizes[-1])
+    for nbytes in sizes:
+        arrays = rig.arrays(nbytes, pattern.dtype)
+        call = partial(reducer.all_reduce, arrays, streams=rig.streams)
+        buffers.fill(arrays, pattern)
+        call()
+        reducer.synchronize()
+        wrong = sum(map(pattern.wrong, buffers.fetched(arrays)))
+        times = {"queued_us": stopwatch.queued(call), "replayed_us": stopwatch.replayed(call)}
+        reducer.synchronize()
+        yield {"bytes": nbytes, "plan": reducer.plan_for(nbytes).algorithm, **times, "wrong": wrong}
+
+
+def copies(nbytes: int) -> dict[str, float]:
+    """What GPU 0's copy engines take for that many bytes: the ceilings of its memory and of its PCIe link."""
+    rig = Rig(2, "peer", nbytes, on_one_gpu=True)
+    pinned = [cupy.cuda.alloc_pinned_memory(nbytes) for _ in range(2)]
+    (a, b), (c, d) = (block.data.ptr for block in rig.blocks), (memory.ptr for memory in pinned)
+    main, side = rig.streams[0], cupy.cuda.Stream(non_blocking=True)
+
+    def copy(target: int, source: int, stream: Any = main) -> None:
+        runtime.memcpyAsync(target, source, nbytes, runtime.memcpyDefault, stream.ptr)
+
+    def both_ways() -> None:
+        side.wait_event(main.record())
+        copy(c, a)
+        copy(b, d, side)
+        main.wait_event(side.record())
+
+    timed = Stopwatch(rig, nbytes).queued
+    return {
+        "bytes": nbytes,
+        "within_gpu_us": timed(partial(copy, a, b)),
+        "to_host_us": timed(partial(copy, c, a)),
+        "from_host_us": timed(partial(copy, b, d)),
+        "both_ways_us": timed(both_ways),
+    }
+
+
+def by_size(largest: int) -> Iterator[dict[str, Any]]:
+    yield {"copies": copies(largest)}
+    sizes = sizes_between(1024, largest, 4, None)
+    for devices, route in product(_DEVICES_ON_ONE_GPU if GPUS == 1 else [GPUS], ROUTES):
+        rig = Rig(devices, route, largest)
+        with rig.reducer() as reducer:
+            yield {"devices": devices, "route": route, "rows": list(allreduces(rig, reducer, sizes))}
+
+
+def by_setting(largest: int) -> Iterator[dict[str, Any]]:
+    sizes = (largest >> 8, largest >> 4, largest)
+    for route, change in product(ROUTES, _CHANGES):
         vars(sizing).update(asdict(Sizing(**change)))
-        yield {"change": change} | measured(site, (largest >> 8, largest >> 4, largest))
+        rig = Rig(max(GPUS, 2), route, largest)
+        with rig.reducer() as reducer:
+            rows = list(allreduces(rig, reducer, sizes))
+            # A card may have no room for what the sizing asks, so what was launched is recorded too.
+            tuning = reducer._engines.engine_for(rig.gpus).fabric.layout.tuning  # type: ignore[union-attr]
+        yield {"route": route, "change": change, "tuning": asdict(tuning), "rows": rows}
 
 
 def main(job: str, size: str) -> int:
-    largest = parse_size(size, "SIZE")
-    site = choose_site(None, Wish("cuda"), _DEVICES_ON_ONE_GPU, share_one_gpu=True)
-    if job == "sweep":
-        results = swept(site, largest)
-    else:
-        results = iter([measured(site, sizes_between(8, largest, 4, None), DeviceCopy())])
     wrong = 0
-    for result in results:
+    for result in (by_setting if job == "sweep" else by_size)(parse_size(size, "SIZE")):
         print(json.dumps(result), flush=True)
-        wrong += sum(row["wrong"] for row in result["rows"])
+        wrong += sum(row["wrong"] for row in result.get("rows", ()))
     return int(wrong > 0)
 
 
