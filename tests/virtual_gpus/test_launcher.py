@@ -123,6 +123,21 @@ def test_a_users_sitecustomize_still_runs_and_nothing_heavy_is_imported(tmp_path
     assert virtual.script("rtx4090x2", source, env={"PYTHONPATH": str(tmp_path)}).stdout == "42 set()\n"
 
 
+def test_the_shared_page_needs_no_memfd_create_in_python():
+    launcher = "import os; vars(os).pop('memfd_create', 0); from virtual_gpus.cli import main; main()"
+    command = [
+        sys.executable,
+        "-c",
+        launcher,
+        "rtx4090x2",
+        "--",
+        "sh",
+        "-c",
+        "readlink $VIRTUAL_GPUS_SHARED_PAGE",
+    ]
+    assert subprocess.check_output(command, text=True, timeout=240).startswith("/memfd:virtual-gpus-page")
+
+
 @pytest.mark.parametrize(
     ("options", "command", "message"),
     [

@@ -1,5 +1,6 @@
 """The launcher: describes the machine, then becomes the command, whose children inherit the GPUs."""
 
+import ctypes
 import json
 import os
 import sys
@@ -69,7 +70,10 @@ def _describe(machine: Machine, text: str, stand_ins: Path) -> Path:
 
 def _shared_page() -> str:
     """The command keeps the page open, and its descendants find it there even if they close descriptors."""
-    page = os.memfd_create("virtual-gpus-page", flags=0)
+    # Pythons that were built against an old C library, as conda-forge's are, have no os.memfd_create.
+    page = ctypes.CDLL(None, use_errno=True).memfd_create(b"virtual-gpus-page", 0)
+    if page < 0:
+        raise OSError(ctypes.get_errno(), f"memfd_create: {os.strerror(ctypes.get_errno())}")
     os.ftruncate(page, _SHARED_PAGE_BYTES)
     return f"/proc/{os.getpid()}/fd/{page}"
 
