@@ -53,6 +53,8 @@ CASES = {
     (FENCED, FENCE_TOO_SOON, 1, 1): True,
     (ORDERED, ORDERED, 1, 0): True,
 }
+# (what one stream signals with and the other waits for, whether the data is written first): whether it races.
+SIGNALS = {(signal, in_time): not in_time for signal in ("event", "value") for in_time in (True, False)}
 
 
 def hand_over(send, receive, sender, barrier):
@@ -72,6 +74,37 @@ def hand_over(send, receive, sender, barrier):
     return out.get().tolist()
 
 
+def signal_between_graphs(signal, in_time):
+    import driver_calls as cu
+
+    data, flag, event = cu.runtime.malloc(4), cu.pinned_word()[1], cu.new_event()
+    first, second = cu.streams(2)
+    tell, listen = {
+        "event": (lambda: cu.record(event, first), lambda: cu.wait(second, event)),
+        "value": (lambda: cu.write_value(first, flag, 1), lambda: cu.wait_value(second, flag, 1)),
+    }[signal]
+    steps = [lambda: cu.runtime.memsetAsync(data, 1, 4, first.ptr), tell]
+    sender = cu.captured(first, *(steps if in_time else reversed(steps)))
+    receiver = cu.captured(second, listen, lambda: cu.runtime.memsetAsync(data, 2, 4, second.ptr))
+    sender.launch(first)
+    receiver.launch(second)
+    cu.runtime.deviceSynchronize()
+
+
+def with_report(function, case):
+    with tempfile.TemporaryFile() as log:
+        stderr = os.dup(2)
+        os.dup2(log.fileno(), 2)
+        try:
+            result = function(*case)
+        finally:
+            os.dup2(stderr, 2)
+        log.seek(0)
+        report = log.read().decode()
+    print(case, report, file=sys.stderr)
+    return result, report
+
+
 def reports_by_case(cases):
     import cupy as cp
 
@@ -80,14 +113,10 @@ def reports_by_case(cases):
         cp.cuda.runtime.deviceEnablePeerAccess(0)
     raced = {}
     for case in cases:
-        with tempfile.TemporaryFile() as log:
-            stderr = os.dup(2)
-            os.dup2(log.fileno(), 2)
-            values = hand_over(*case)
-            os.dup2(stderr, 2)
-            log.seek(0)
-            report = log.read().decode()
-        print(case, report, file=sys.stderr)
+        if case in SIGNALS:
+            raced[case] = "data race" in with_report(signal_between_graphs, case)[1]
+            continue
+        values, report = with_report(hand_over, case)
         raced[case] = "data race" in report and ".ptx:" in report
         assert raced[case] or values == list(range(1, 41))
     return raced
@@ -96,7 +125,7 @@ def reports_by_case(cases):
 def ordered_work():
     import cupy as cp
 
-    raced = reports_by_case([case for case, races in CASES.items() if not races])
+    raced = reports_by_case([case for case, races in (CASES | SIGNALS).items() if not races])
     # The legacy stream follows a blocking one, even after that one's thread has ended from idleness.
     with cp.cuda.Stream():
         ones = cp.ones(8, "i4")
@@ -115,4 +144,4 @@ def test_correct_orderings_are_clean():
 def test_each_missing_ordering_is_reported():
     every_report = {"TSAN_OPTIONS": "suppress_equal_stacks=0 suppress_equal_addresses=0"}
     settings = {"options": "--thread-sanitizer", "env": every_report, "status": 66}
-    assert virtual.call("dgx1-v100", reports_by_case, list(CASES), **settings) == CASES
+    assert virtual.call("dgx1-v100", reports_by_case, list(CASES | SIGNALS), **settings) == CASES | SIGNALS

@@ -2,8 +2,10 @@
 #include "devices.h"
 
 #include <cuda.h>
+#include <linux/futex.h>
 #include <pthread.h>
 #include <sys/resource.h>
+#include <sys/syscall.h>
 
 #include <algorithm>
 #include <cstring>
@@ -221,6 +223,23 @@ cudaError_t connect_peer(int gpu, int peer, bool for_import) {
     gpus[gpu].peer_enabled[peer] = true;
   }
   return cudaSuccess;
+}
+
+void ring_bells_for(int owner) {
+  for (int gpu = 0; gpu < gpu_count(); gpu++) {
+    if (owner != kHost && owner != gpu) continue;
+    SharedGpu& shared = shared_gpu(gpu);
+    shared.bell++;
+    if (shared.sleepers) syscall(SYS_futex, &shared.bell, FUTEX_WAKE, INT32_MAX);
+  }
+}
+
+void await_bell(int gpu, uint32_t heard, uint64_t limit_ns) {
+  SharedGpu& shared = shared_gpu(gpu);
+  timespec limit{0, long(limit_ns)};
+  shared.sleepers++;
+  syscall(SYS_futex, &shared.bell, FUTEX_WAIT, heard, &limit);
+  shared.sleepers--;
 }
 
 }  // namespace vgpu

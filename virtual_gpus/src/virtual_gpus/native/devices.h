@@ -51,6 +51,12 @@ void fail(int gpu, cudaError_t error, const std::string& reason);
 // Claims a peer slot at both ends, for an IPC mapping or for cudaDeviceEnablePeerAccess.
 cudaError_t connect_peer(int gpu, int peer, bool for_import);
 
+// Wakes whatever may be polling that owner's memory, in any process.
+void ring_bells_for(int owner);
+
+// Sleeps unless the GPU's bell has rung since it read `heard`. The limit is under a second.
+void await_bell(int gpu, uint32_t heard, uint64_t limit_ns);
+
 inline Damage damage(int writer, int owner) { return Damage(number("damage", writer, owner)); }
 
 }  // namespace vgpu

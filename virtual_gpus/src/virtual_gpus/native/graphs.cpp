@@ -1,6 +1,7 @@
 // Stream capture and graph replay. A graph keeps its branches, so that kernels which were captured
 // side by side can wait for one another when it is replayed.
 #include <algorithm>
+#include <map>
 #include <thread>
 
 #include "streams.h"
@@ -12,12 +13,15 @@ struct Graph {
     Work work;
     size_t branch;
     std::vector<size_t> after;
+    cudaEvent_t records = nullptr, awaits = nullptr;  // External events, which each launch looks up.
   };
   std::vector<Node> nodes;
   std::vector<int> branch_gpus;
 };
 
 struct Capture {
+  static inline unsigned long long last_id = 0;
+  const unsigned long long id = ++last_id;
   Graph graph;
   std::vector<StreamPtr> streams;  // One for each branch; the first began the capture.
   cudaStreamCaptureMode mode;
@@ -58,6 +62,19 @@ bool is_joined(const Capture& capture) {
     for (size_t earlier : nodes[node].after) reached[earlier] = true;
   }
   return true;
+}
+
+// Whether a node that the stream's next one will follow records the event.
+bool follows_record(const Stream& stream, cudaEvent_t event) {
+  const auto& nodes = stream.capture->graph.nodes;
+  std::vector<bool> reached(nodes.size());
+  for (size_t node : stream.capture_frontier) reached[node] = true;
+  for (size_t node = nodes.size(); node-- > 0;) {
+    if (!reached[node]) continue;
+    if (nodes[node].records == event) return true;
+    for (size_t earlier : nodes[node].after) reached[earlier] = true;
+  }
+  return false;
 }
 
 Capture* capture_blocking(const Stream& legacy) {
@@ -127,6 +144,21 @@ cudaError_t capture_wait(const StreamPtr& stream, const Event& event) {
   return cudaSuccess;
 }
 
+cudaError_t capture_external_record(Stream& stream, cudaEvent_t handle) {
+  RETURN_IF_ERROR(capture_work(stream, nullptr));
+  stream.capture->graph.nodes.back().records = handle;
+  return cudaSuccess;
+}
+
+// The node waits for the event as it stood before the launch, unless it follows a later record anyway.
+// A record on another branch is no help: CUDA may enqueue the branches in either order.
+cudaError_t capture_external_wait(Stream& stream, cudaEvent_t handle, const Event& event) {
+  if (event.capture && !event.capture->ended) return check_not_captured(event);
+  RETURN_IF_ERROR(capture_work(stream, nullptr));
+  if (!follows_record(stream, handle)) stream.capture->graph.nodes.back().awaits = handle;
+  return cudaSuccess;
+}
+
 }  // namespace vgpu
 
 using namespace vgpu;
@@ -168,22 +200,25 @@ cudaError_t cudaStreamEndCapture(cudaStream_t handle, cudaGraph_t* graph) {
   return cudaSuccess;
 }
 
-cudaError_t cudaStreamIsCapturing(cudaStream_t handle, cudaStreamCaptureStatus* status) {
+// A capture's graph cannot be looked into.
+cudaError_t cudaStreamGetCaptureInfo(cudaStream_t handle, cudaStreamCaptureStatus* status, unsigned long long* id,
+                                     cudaGraph_t* graph, const cudaGraphNode_t** nodes,
+                                     const cudaGraphEdgeData** edges, size_t* node_count) {
   StreamPtr stream;
   RETURN_IF_ERROR(enter_stream(handle, stream));
+  if (!status) return cudaErrorInvalidValue;
   std::lock_guard lock(stream_mutex);
   if (capture_blocking(*stream)) return cudaErrorStreamCaptureImplicit;
   *status = !stream->capture          ? cudaStreamCaptureStatusNone
             : stream->capture->spoiled ? cudaStreamCaptureStatusInvalidated
                                        : cudaStreamCaptureStatusActive;
-  return cudaSuccess;
+  if (*status != cudaStreamCaptureStatusActive) return cudaSuccess;
+  if (id) *id = stream->capture->id;
+  return graph || nodes || edges || node_count ? cudaErrorNotSupported : cudaSuccess;
 }
 
-// Only for a stream that is not capturing: a capture's graph cannot be looked into.
-cudaError_t cudaStreamGetCaptureInfo(cudaStream_t handle, cudaStreamCaptureStatus* status, unsigned long long*,
-                                     cudaGraph_t*, const cudaGraphNode_t**, const cudaGraphEdgeData**, size_t*) {
-  RETURN_IF_ERROR(cudaStreamIsCapturing(handle, status));
-  return *status == cudaStreamCaptureStatusNone ? cudaSuccess : cudaErrorNotSupported;
+cudaError_t cudaStreamIsCapturing(cudaStream_t handle, cudaStreamCaptureStatus* status) {
+  return cudaStreamGetCaptureInfo(handle, status, nullptr, nullptr, nullptr, nullptr, nullptr);
 }
 
 cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
@@ -207,13 +242,24 @@ cudaError_t cudaGraphLaunch(cudaGraphExec_t executable_handle, cudaStream_t hand
   std::lock_guard lock(stream_mutex);
   RETURN_IF_ERROR(check_capture_allows_wait(*stream));
   auto& executable = *reinterpret_cast<Executable*>(executable_handle);
+  const auto& nodes = executable.graph.nodes;
+  std::map<cudaEvent_t, Event*> events;
+  for (const auto& node : nodes)
+    for (cudaEvent_t event : {node.records, node.awaits})
+      if (event) RETURN_IF_ERROR(find_event(event, events[event]));
   std::vector<OperationPtr> operations;
   if (executable.last_launch) operations.push_back(executable.last_launch);  // Replays never overlap.
   OperationPtr start = enqueue(stream, nullptr, std::exchange(operations, {}));
-  for (const auto& node : executable.graph.nodes) {
+  for (const auto& node : nodes) {
     std::vector<OperationPtr> after{start};
     for (size_t earlier : node.after) after.push_back(operations[earlier]);
+    if (node.awaits && events[node.awaits]->recorded) after.push_back(events[node.awaits]->recorded);
     operations.push_back(enqueue(executable.branches[node.branch], node.work, after));
+  }
+  for (size_t i = 0; i < nodes.size(); i++) {
+    if (!nodes[i].records) continue;
+    Event& event = *events[nodes[i].records];
+    event = {event.gpu, event.flags, operations[i]};
   }
   executable.last_launch = enqueue(stream, nullptr, operations);
   return cudaSuccess;

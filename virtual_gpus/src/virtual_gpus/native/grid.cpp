@@ -1,9 +1,6 @@
 // Fibers and their scheduler.
 #include "grid.h"
 
-#include <linux/futex.h>
-#include <sys/syscall.h>
-
 #include <algorithm>
 #include <cstring>
 #include <thread>
@@ -208,10 +205,7 @@ class Scheduler {
       start_listening();
     } else if (polled_in_vain && ++vain_rounds_ >= kVainRoundsBeforeSleep) {
       // The bell does not ring for the host's stores or for the clock, so the sleep has a limit.
-      timespec limit{0, long(std::clamp((now - progressed_ns_) / 4, kShortestSleepNs, kLongestSleepNs))};
-      bell_.sleepers++;
-      syscall(SYS_futex, &bell_.bell, FUTEX_WAIT, heard_, &limit);
-      bell_.sleepers--;
+      await_bell(stream_.gpu, heard_, std::clamp((now - progressed_ns_) / 4, kShortestSleepNs, kLongestSleepNs));
       start_listening();
     }
   }
@@ -255,16 +249,8 @@ void fault(Thread& thread, cudaError_t error, const char* reason) {
 }
 
 void Worker::ring_bells() {
-  for (Window& window : windows) {
-    if (!std::exchange(window.flag_stored, false)) continue;
-    int owner = window.allocation->owner;
-    for (int gpu = 0; gpu < gpu_count(); gpu++) {
-      if (owner != kHost && owner != gpu) continue;
-      SharedGpu& shared = shared_gpu(gpu);
-      shared.bell++;
-      if (shared.sleepers) syscall(SYS_futex, &shared.bell, FUTEX_WAKE, INT32_MAX);
-    }
-  }
+  for (Window& window : windows)
+    if (std::exchange(window.flag_stored, false)) ring_bells_for(window.allocation->owner);
 }
 
 void run_grid(const Launch& launch, Stream& stream) {

@@ -1,5 +1,4 @@
 // The driver API: modules and launches. A kernel is translated when it is first asked for.
-#include <cuda.h>
 #include <dlfcn.h>
 #include <spawn.h>
 #include <sys/wait.h>
@@ -8,6 +7,7 @@
 #include <cstring>
 #include <sstream>
 
+#include "driver.h"
 #include "grid.h"
 
 using namespace vgpu;
@@ -27,16 +27,6 @@ namespace {
 
 std::mutex module_mutex;
 std::atomic<int> pauses;
-
-// The two APIs number their errors alike.
-CUresult driver(cudaError_t error) { return CUresult(error); }
-
-// Unlike the runtime's calls, the driver's do not give a thread its context.
-cudaError_t enter_bound_context() {
-  CUcontext context;
-  RETURN_IF_ERROR(cudaError_t(cuCtxGetCurrent(&context)));
-  return context ? enter_context() : cudaErrorDeviceUninitialized;
-}
 
 std::string setting(const char* name) { return getenv(name) ? getenv(name) : ""; }
 
@@ -132,13 +122,6 @@ extern "C" {
 
 CUresult cuCtxGetDevice(CUdevice* device) { return driver(cudaGetDevice(device)); }
 
-CUresult cuStreamGetCtx(CUstream handle, CUcontext* context) {
-  StreamPtr stream;
-  if (cudaError_t error = enter_stream(handle, stream)) return driver(error);
-  *context = reinterpret_cast<CUcontext>(stream->gpu + 1l);
-  return CUDA_SUCCESS;
-}
-
 CUresult cuModuleLoadData(CUmodule* module, const void* image) {
   if (cudaError_t error = enter_bound_context()) return driver(error);
   const char* text = static_cast<const char*>(image);
@@ -232,6 +215,7 @@ CUresult cuOccupancyMaxPotentialBlockSize(int* blocks, int* block_threads, CUfun
 CUresult cuLaunchKernel(CUfunction handle, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
                         unsigned block_y, unsigned block_z, unsigned shared_bytes, CUstream stream, void** arguments,
                         void** extra) {
+  if (!handle) return CUDA_ERROR_INVALID_HANDLE;
   if (extra) return CUDA_ERROR_NOT_SUPPORTED;
   Launch launch{handle->function, {grid_x, grid_y, grid_z}, {block_x, block_y, block_z}, shared_bytes};
   return driver(launch_kernel(std::move(launch), stream, arguments));

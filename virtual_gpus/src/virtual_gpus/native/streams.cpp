@@ -1,4 +1,4 @@
-// Streams, events and synchronisation.
+// Streams and synchronisation.
 #include "streams.h"
 
 #include <signal.h>
@@ -17,10 +17,8 @@ constexpr int kHighestPriority = -5;
 constexpr auto kIdleThreadLife = std::chrono::seconds(2);
 
 auto& created = *new std::map<cudaStream_t, StreamPtr>;
-auto& events = *new std::map<cudaEvent_t, Event>;
 auto& active = *new std::vector<StreamPtr>;  // Those with a thread, destroyed or not.
 auto* legacy = new StreamPtr[kMaxGpus];
-uintptr_t last_handle = 0x1000;  // Handles are never reused, so a stale one is always caught.
 
 // An idle stream's thread ends, and nothing needs to wait for that stream any more. The sanitizer
 // must still see its work come before whatever would have waited, so its history is left here.
@@ -104,6 +102,13 @@ cudaError_t outstanding(cudaStream_t handle, StreamPtr& stream, std::vector<Oper
   return cudaSuccess;
 }
 
+}  // namespace
+
+uintptr_t new_handle() {
+  static uintptr_t last = 0x1000;
+  return last += 16;
+}
+
 void wait_for(const std::vector<OperationPtr>& operations) {
   counters.host_synchronisations++;
   for (const auto& operation : operations) {
@@ -119,25 +124,6 @@ cudaError_t poll(int gpu, const std::vector<OperationPtr>& operations) {
   }
   return gpus[gpu].sticky_error;
 }
-
-cudaError_t find_event(cudaEvent_t handle, Event*& event) {
-  auto found = events.find(handle);
-  if (found == events.end()) return cudaErrorInvalidResourceHandle;
-  event = &found->second;
-  return cudaSuccess;
-}
-
-// A copy of an event that the host is about to look at.
-cudaError_t read_event(cudaEvent_t handle, Event& copy) {
-  RETURN_IF_ERROR(enter());
-  std::lock_guard lock(stream_mutex);
-  Event* event;
-  RETURN_IF_ERROR(find_event(handle, event));
-  copy = *event;
-  return check_not_captured(copy);
-}
-
-}  // namespace
 
 cudaError_t enter_stream(cudaStream_t handle, StreamPtr& stream) {
   RETURN_IF_ERROR(enter_context());
@@ -219,7 +205,7 @@ cudaError_t cudaStreamCreateWithPriority(cudaStream_t* handle, unsigned flags, i
   RETURN_IF_ERROR(enter_context());
   if (flags & ~cudaStreamNonBlocking) return cudaErrorInvalidValue;
   std::lock_guard lock(stream_mutex);
-  *handle = reinterpret_cast<cudaStream_t>(last_handle += 16);
+  *handle = reinterpret_cast<cudaStream_t>(new_handle());
   created[*handle] = std::make_shared<Stream>(current_gpu(), flags, std::clamp(priority, kHighestPriority, 0));
   return cudaSuccess;
 }
@@ -276,77 +262,6 @@ cudaError_t cudaStreamAddCallback(cudaStream_t handle, cudaStreamCallback_t call
   RETURN_IF_ERROR(enter_stream(handle, stream));
   RETURN_IF_ERROR(check_not_capturing(*stream));
   return submit(stream, [=](Stream&) { callback(handle, cudaSuccess, argument); });
-}
-
-cudaError_t cudaEventCreateWithFlags(cudaEvent_t* handle, unsigned flags) {
-  RETURN_IF_ERROR(enter_context());
-  std::lock_guard lock(stream_mutex);
-  *handle = reinterpret_cast<cudaEvent_t>(last_handle += 16);
-  events[*handle] = Event{current_gpu(), flags};
-  return cudaSuccess;
-}
-
-cudaError_t cudaEventCreate(cudaEvent_t* handle) { return cudaEventCreateWithFlags(handle, cudaEventDefault); }
-
-cudaError_t cudaEventDestroy(cudaEvent_t handle) {
-  RETURN_IF_ERROR(enter());
-  std::lock_guard lock(stream_mutex);
-  return events.erase(handle) ? cudaSuccess : cudaErrorInvalidResourceHandle;
-}
-
-cudaError_t cudaEventRecord(cudaEvent_t event_handle, cudaStream_t handle) {
-  StreamPtr stream;
-  Event* event;
-  RETURN_IF_ERROR(enter_stream(handle, stream));
-  std::lock_guard lock(stream_mutex);
-  RETURN_IF_ERROR(find_event(event_handle, event));
-  if (event->gpu != stream->gpu) return cudaErrorInvalidResourceHandle;
-  RETURN_IF_ERROR(check_legacy_use(*stream));
-  event->capture = stream->capture;
-  event->nodes = stream->capture_frontier;
-  event->recorded = stream->capture ? nullptr : enqueue(stream, nullptr);
-  return cudaSuccess;
-}
-
-cudaError_t cudaEventRecordWithFlags(cudaEvent_t event_handle, cudaStream_t handle, unsigned flags) {
-  return flags ? cudaErrorNotSupported : cudaEventRecord(event_handle, handle);
-}
-
-cudaError_t cudaStreamWaitEvent(cudaStream_t handle, cudaEvent_t event_handle, unsigned flags) {
-  StreamPtr stream;
-  Event* event;
-  RETURN_IF_ERROR(enter_stream(handle, stream));
-  if (flags) return cudaErrorNotSupported;
-  std::lock_guard lock(stream_mutex);
-  RETURN_IF_ERROR(find_event(event_handle, event));
-  RETURN_IF_ERROR(check_legacy_use(*stream));
-  if (stream->capture || event->capture) return capture_wait(stream, *event);
-  if (event->recorded) enqueue(stream, nullptr, {event->recorded});
-  return cudaSuccess;
-}
-
-cudaError_t cudaEventQuery(cudaEvent_t handle) {
-  Event event;
-  RETURN_IF_ERROR(read_event(handle, event));
-  return event.recorded ? poll(event.gpu, {event.recorded}) : cudaSuccess;
-}
-
-cudaError_t cudaEventSynchronize(cudaEvent_t handle) {
-  Event event;
-  RETURN_IF_ERROR(read_event(handle, event));
-  if (event.recorded) wait_for({event.recorded});
-  return gpus[event.gpu].sticky_error;
-}
-
-cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start_handle, cudaEvent_t end_handle) {
-  Event start, end;
-  RETURN_IF_ERROR(read_event(start_handle, start));
-  RETURN_IF_ERROR(read_event(end_handle, end));
-  if (!start.recorded || !end.recorded || start.gpu != end.gpu || (start.flags | end.flags) & cudaEventDisableTiming)
-    return cudaErrorInvalidResourceHandle;
-  RETURN_IF_ERROR(poll(start.gpu, {start.recorded, end.recorded}));
-  *milliseconds = int64_t(end.recorded->finished_ns - start.recorded->finished_ns) / 1e6;
-  return cudaSuccess;
 }
 
 }  // extern "C"

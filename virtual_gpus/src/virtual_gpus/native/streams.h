@@ -64,11 +64,17 @@ cudaError_t submit(const StreamPtr& stream, Work work);
 // Waits for all work queued so far on a GPU, or for kHost on every GPU.
 void drain(int gpu);
 
+// The host's waiting for operations, and its asking whether they are done.
+void wait_for(const std::vector<OperationPtr>& operations);
+cudaError_t poll(int gpu, const std::vector<OperationPtr>& operations);
+
 // These fail, and spoil the capture, where CUDA forbids the call while capturing.
 cudaError_t check_not_capturing(Stream& stream);
 cudaError_t check_unsafe_call();
 
 // The rest need stream_mutex held.
+uintptr_t new_handle();  // Handles are never reused, so a stale one is always caught.
+cudaError_t find_event(cudaEvent_t handle, Event*& event);
 OperationPtr enqueue(const StreamPtr& stream, Work work, std::vector<OperationPtr> after = {});
 cudaError_t check_capture_allows_wait(Stream& stream);
 cudaError_t check_legacy_use(const Stream& stream);
@@ -76,5 +82,7 @@ cudaError_t check_no_capture_on(int gpu);
 cudaError_t check_not_captured(const Event& event);
 cudaError_t capture_work(Stream& stream, Work work);
 cudaError_t capture_wait(const StreamPtr& stream, const Event& event);
+cudaError_t capture_external_record(Stream& stream, cudaEvent_t handle);
+cudaError_t capture_external_wait(Stream& stream, cudaEvent_t handle, const Event& event);
 
 }  // namespace vgpu

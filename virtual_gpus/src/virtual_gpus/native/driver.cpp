@@ -1,0 +1,54 @@
+// The driver API's streams and events, which are the runtime's under other names.
+#include "driver.h"
+
+#include "streams.h"
+
+using namespace vgpu;
+
+namespace {
+
+template <class Call, class... Arguments>
+CUresult in_context(Call call, Arguments... arguments) {
+  cudaError_t error = enter_bound_context();
+  return driver(error ? error : call(arguments...));
+}
+
+// An event knows its own context, so the thread needs none.
+CUresult on_event(cudaError_t (*call)(cudaEvent_t), CUevent event) {
+  CUcontext context;
+  CUresult error = cuCtxGetCurrent(&context);
+  return error ? error : driver(call(event));
+}
+
+}  // namespace
+
+extern "C" {
+
+CUresult cuStreamGetCtx(CUstream handle, CUcontext* context) {
+  StreamPtr stream;
+  if (cudaError_t error = enter_stream(handle, stream)) return driver(error);
+  *context = reinterpret_cast<CUcontext>(stream->gpu + 1l);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuStreamGetCaptureInfo_v2(CUstream stream, cudaStreamCaptureStatus* status, unsigned long long* id,
+                                   CUgraph* graph, const CUgraphNode** nodes, size_t* node_count) {
+  return in_context(cudaStreamGetCaptureInfo, stream, status, id, graph, nodes, nullptr, node_count);
+}
+
+CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags) {
+  return in_context(cudaStreamWaitEvent, stream, event, flags);
+}
+
+CUresult cuEventCreate(CUevent* event, unsigned flags) { return in_context(cudaEventCreateWithFlags, event, flags); }
+CUresult cuEventRecord(CUevent event, CUstream stream) { return in_context(cudaEventRecord, event, stream); }
+
+CUresult cuEventRecordWithFlags(CUevent event, CUstream stream, unsigned flags) {
+  return in_context(cudaEventRecordWithFlags, event, stream, flags);
+}
+
+CUresult cuEventQuery(CUevent event) { return on_event(cudaEventQuery, event); }
+CUresult cuEventSynchronize(CUevent event) { return on_event(cudaEventSynchronize, event); }
+CUresult cuEventDestroy_v2(CUevent event) { return on_event(cudaEventDestroy, event); }
+
+}  // extern "C"

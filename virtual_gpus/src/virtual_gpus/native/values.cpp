@@ -1,0 +1,98 @@
+// A stream's own writes to a word of memory, and its waits for one. Neither is a kernel, so neither has a time limit.
+#include <algorithm>
+
+#include "driver.h"
+#include "kernel_abi.h"
+#include "memory.h"
+#include "streams.h"
+
+using namespace vgpu;
+
+namespace {
+
+constexpr u32 kFlagAccess = sizeof(u32) | PTX_STRONG | PTX_SYSTEM;
+constexpr u64 kShortestSleepNs = 50'000, kLongestSleepNs = 2'000'000;
+
+// A word as one GPU sees it.
+struct Word {
+  std::shared_ptr<Allocation> allocation;  // Null if the GPU has no such word.
+  u32* bytes = nullptr;
+
+  Word(CUdeviceptr address, int gpu) {
+    auto found = find_allocation(address);
+    if (!found || address % sizeof(u32) || address + sizeof(u32) > found->address + found->size ||
+        !found->reachable_from(gpu))
+      return;
+    allocation = found;
+    bytes = reinterpret_cast<u32*>(found->bytes_seen_from(gpu) + (address - found->address));
+  }
+};
+
+// The memory can go between the call and the work, above all in a graph.
+Word word_in_use(CUdeviceptr address, int gpu) {
+  Word word(address, gpu);
+  if (!word.allocation) fail(gpu, cudaErrorIllegalAddress, "a stream writes or waits for a word that is no longer mapped");
+  return word;
+}
+
+void write_word(Stream& on, CUdeviceptr address, u32 value) {
+  Word word = word_in_use(address, on.gpu);
+  if (!word.allocation || damage(on.gpu, word.allocation->owner) == Damage::kVanish) return;
+  {
+    race::FlagLock lock;
+    if (race::enabled) race::store(on.identity, on.gpu, word.bytes, kFlagAccess | PTX_RELEASE, __builtin_return_address(0));
+    __atomic_store_n(word.bytes, value ^ u32(word.allocation->xor_mask()), __ATOMIC_SEQ_CST);
+  }
+  ring_bells_for(word.allocation->owner);
+}
+
+bool satisfies(u32 seen, u32 value, unsigned condition) {
+  switch (condition) {
+    case CU_STREAM_WAIT_VALUE_GEQ: return s32(seen - value) >= 0;
+    case CU_STREAM_WAIT_VALUE_EQ: return seen == value;
+    case CU_STREAM_WAIT_VALUE_AND: return seen & value;
+    default: return ~(seen | value);
+  }
+}
+
+void await_word(Stream& on, CUdeviceptr address, u32 value, unsigned condition) {
+  for (u64 started_ns = now_ns(); !gpus[on.gpu].sticky_error;) {
+    u32 heard = shared_gpu(on.gpu).bell;
+    Word word = word_in_use(address, on.gpu);
+    if (!word.allocation) return;
+    {
+      race::FlagLock lock;
+      if (satisfies(__atomic_load_n(word.bytes, __ATOMIC_ACQUIRE) ^ word.allocation->xor_mask(), value, condition)) {
+        if (race::enabled) race::load(on.identity, on.gpu, word.bytes, kFlagAccess | PTX_ACQUIRE, __builtin_return_address(0));
+        return;
+      }
+    }
+    // The bell does not ring for the host's stores or for copies.
+    await_bell(on.gpu, heard, std::clamp((now_ns() - started_ns) / 4, kShortestSleepNs, kLongestSleepNs));
+  }
+}
+
+cudaError_t submit_on_word(CUstream handle, CUdeviceptr address, Work work) {
+  StreamPtr stream;
+  RETURN_IF_ERROR(enter_bound_context());
+  RETURN_IF_ERROR(enter_stream(handle, stream));
+  return Word(address, stream->gpu).allocation ? submit(stream, std::move(work)) : cudaErrorInvalidValue;
+}
+
+}  // namespace
+
+extern "C" {
+
+CUresult cuStreamWriteValue32_v2(CUstream stream, CUdeviceptr address, cuuint32_t value, unsigned flags) {
+  if (flags & ~CU_STREAM_WRITE_VALUE_NO_MEMORY_BARRIER) return CUDA_ERROR_INVALID_VALUE;
+  if (flags) return CUDA_ERROR_NOT_SUPPORTED;  // As cuda.h says of this version of the call.
+  return driver(submit_on_word(stream, address, [=](Stream& on) { write_word(on, address, value); }));
+}
+
+CUresult cuStreamWaitValue32_v2(CUstream stream, CUdeviceptr address, cuuint32_t value, unsigned flags) {
+  if ((flags & ~CU_STREAM_WAIT_VALUE_FLUSH) > CU_STREAM_WAIT_VALUE_NOR) return CUDA_ERROR_INVALID_VALUE;
+  if (flags & CU_STREAM_WAIT_VALUE_FLUSH) return CUDA_ERROR_NOT_SUPPORTED;
+  return driver(submit_on_word(stream, address, [=](Stream& on) { await_word(on, address, value, flags); }));
+}
+
+}  // extern "C"
