@@ -47,10 +47,10 @@ def step_for(name: str, machine: Mapping[str, Any], small: bool) -> Step:
     gpus = machine.get("gpus", 0)
     if not gpus:
         return Step(reason="CuPy can use no GPU; the machine step says why")
-    largest = "128K" if small else "128M"
+    sizes = ("-e", "2K", "-n", "2") if small else ("-e", "128M")
     # Not --json, which prints nothing until the end.
     on_gpus = ("--engine", "cuda", "-T", str(TIMEOUT_S))
-    bench = (*_PYTHON, "p2ptree", "bench", *on_gpus, "-e", largest, "-f", "4")
+    bench = (*_PYTHON, "p2ptree", "bench", *on_gpus, *sizes, "-f", "4")
     if name == "bench":
         return Step(bench)
     if name == "compare":
@@ -69,19 +69,20 @@ def step_for(name: str, machine: Mapping[str, Any], small: bool) -> Step:
     if name == "stress":
         return Step((*_PYTHON, "gpu_acceptance.stress", *(("16K", "0") if small else ("16M", "20"))))
     if name == "memcheck":
-        return _memcheck()
+        return _memcheck(small)
     job = "sweep" if name == "sweep" else "sizes"
     return Step((*_PYTHON, "gpu_acceptance.timings", job, "4K" if small else "64M"))
 
 
-def _memcheck() -> Step:
+def _memcheck(small: bool) -> Step:
     """On one GPU, since the sanitizer may run kernels one at a time."""
     sanitizer = shutil.which("compute-sanitizer") or shutil.which("/usr/local/cuda/bin/compute-sanitizer")
     if sanitizer is None:
         return Step(reason="compute-sanitizer is not installed")
     # Opening expects some CUDA calls to fail, such as enabling peer access twice.
     options = ("--tool=memcheck", "--error-exitcode=1", "--report-api-errors=no")
-    return Step((sanitizer, *options, *_PYTHON, "gpu_acceptance.stress", "1M", "2", "--one-gpu"))
+    size_and_seconds = ("1K", "0") if small else ("1M", "2")
+    return Step((sanitizer, *options, *_PYTHON, "gpu_acceptance.stress", *size_and_seconds, "--one-gpu"))
 
 
 def _comparison(gpus: int, nccl_version: int | None, bench: tuple[str, ...]) -> Step:

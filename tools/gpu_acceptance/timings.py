@@ -22,6 +22,7 @@ from p2ptree.trials.exact import Pattern
 from p2ptree.trials.sweep import sizes_between
 
 _DEVICES_ON_ONE_GPU = (2, 4, 8)
+_REHEARSAL_BYTES = 1 << 20  # a SIZE below this means virtual GPUs, which get fewer calls and cases
 # One change at a time, from the defaults.
 _CHANGES: list[dict[str, int]] = [
     {},
@@ -36,8 +37,7 @@ class Stopwatch:
 
     def __init__(self, rig: Rig, largest: int) -> None:
         self._rig = rig
-        # Virtual GPUs get small sizes, and are too slow for more.
-        self._calls, self._rounds = (20, 5) if largest >= 1 << 20 else (2, 1)
+        self._calls, self._rounds = (20, 5) if largest >= _REHEARSAL_BYTES else (2, 1)
 
     def queued(self, call: Callable[[], object]) -> float:
         """Calls are queued back to back, so this is the host's time where that is the longer."""
@@ -107,7 +107,8 @@ def copies(nbytes: int) -> dict[str, float]:
 def by_size(largest: int) -> Iterator[dict[str, Any]]:
     yield {"copies": copies(largest)}
     sizes = sizes_between(1024, largest, 4, None)
-    for devices, route in product(_DEVICES_ON_ONE_GPU if GPUS == 1 else [GPUS], ROUTES):
+    counts = _DEVICES_ON_ONE_GPU if largest >= _REHEARSAL_BYTES else _DEVICES_ON_ONE_GPU[:1]
+    for devices, route in product(counts if GPUS == 1 else [GPUS], ROUTES):
         rig = Rig(devices, route, largest)
         with rig.reducer() as reducer:
             yield {"devices": devices, "route": route, "rows": list(allreduces(rig, reducer, sizes))}
@@ -115,7 +116,8 @@ def by_size(largest: int) -> Iterator[dict[str, Any]]:
 
 def by_setting(largest: int) -> Iterator[dict[str, Any]]:
     sizes = (largest >> 8, largest >> 4, largest)
-    for route, change in product(ROUTES, _CHANGES):
+    changes = _CHANGES if largest >= _REHEARSAL_BYTES else [_CHANGES[0], _CHANGES[-1]]
+    for route, change in product(ROUTES, changes):
         vars(sizing).update(asdict(Sizing(**change)))
         rig = Rig(max(GPUS, 2), route, largest)
         with rig.reducer() as reducer:
