@@ -1,7 +1,5 @@
 """Real CuPy programs and hand-written kernels give NumPy's answers."""
 
-import contextlib
-
 import ml_dtypes
 import numpy as np
 import pytest
@@ -177,7 +175,7 @@ extern "C" __global__ void spin(volatile int* p) { while (*p) {} }
 def ruin_each_gpu():
     import cupy as cp
 
-    runtime, module, statuses = cp.cuda.runtime, cp.RawModule(code=FAULTS), []
+    runtime, module, statuses, refused = cp.cuda.runtime, cp.RawModule(code=FAULTS), [], []
     on_first = runtime.malloc(64)
     for device, (name, arguments) in enumerate(
         [
@@ -192,8 +190,10 @@ def ruin_each_gpu():
         ]
     ):
         runtime.setDevice(device)
-        with contextlib.suppress(cp.cuda.driver.CUDADriverError):
+        try:
             module.get_function(name)((1,), (64,), arguments(runtime.malloc(64)))
+        except cp.cuda.driver.CUDADriverError:
+            refused.append(name)
         try:
             runtime.deviceSynchronize()
             statuses.append(0)
@@ -201,14 +201,10 @@ def ruin_each_gpu():
             statuses.append(error.status)
             with pytest.raises(runtime.CUDARuntimeError, match=str(error).split(":")[0]):
                 runtime.malloc(1)
-    return statuses
-
-
-def test_a_faulty_kernel_ruins_only_its_own_gpu():
-    statuses = virtual.call("dgx1-v100", ruin_each_gpu, options="--display 6")
     assert statuses == [700, 700, 716, 700, 719, 218, 702, 0]
+    assert refused == ["unknown"]
 
 
-def test_unknown_ptx_is_named():
-    source = f"import cupy; cupy.RawKernel({FAULTS!r}, 'unknown')((1,), (1,), ())"
-    assert "cannot run `pmevent 1`" in virtual.script("rtx4090x2", source, status=1).stderr
+def test_a_faulty_kernel_ruins_only_its_own_gpu_and_unknown_ptx_is_named():
+    source = f"import runpy; runpy.run_path({__file__!r})['ruin_each_gpu']()"
+    assert "cannot run `pmevent 1`" in virtual.script("dgx1-v100", source, options="--display 6").stderr

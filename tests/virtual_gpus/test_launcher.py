@@ -1,6 +1,7 @@
 """The launcher, and what CUDA and NVML say of the machine that it describes."""
 
 import ctypes
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -51,28 +52,31 @@ def visible_cards():
     return cards
 
 
+def cards_by_environment():
+    """CUDA reads the environment once, so each is tried in a child that is forked before CUDA starts."""
+    environments = [
+        {"CUDA_VISIBLE_DEVICES": "2,0,9,1"},
+        {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"},
+        {"CUDA_VISIBLE_DEVICES": ""},
+        {"CUDA_VISIBLE_DEVICES": f"{nvml('UUID', 2)},{nvml('UUID', 0)[:12]}"},
+    ]
+    seen = []
+    for environment in environments:
+        with multiprocessing.get_context("fork").Pool(1, os.environ.update, [environment]) as child:
+            seen.append(child.apply(visible_cards))
+    return seen
+
+
+def test_the_environment_chooses_and_orders_devices():
+    seen = virtual.call("rtx4090x4", cards_by_environment, options="--cuda-order 1,0,3,2")
+    assert seen == [[3, 1], [0, 1, 2, 3], 100, [2, 0]]
+
+
 @pytest.mark.parametrize(
-    ("options", "env", "expected"),
-    [
-        ("--cuda-order 1,0,3,2", {"CUDA_VISIBLE_DEVICES": "2,0,9,1"}, [3, 1]),
-        ("--cuda-order 1,0,3,2", {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}, [0, 1, 2, 3]),
-        ("--mig", {}, [0]),
-        ("", {"CUDA_VISIBLE_DEVICES": ""}, 100),
-        ("--no-fabric-manager", {}, 802),
-        ("--no-cuda-driver", {}, 35),
-    ],
+    ("option", "expected"), [("--mig", [0]), ("--no-fabric-manager", 802), ("--no-cuda-driver", 35)]
 )
-def test_enumeration(options, env, expected):
-    assert virtual.call("rtx4090x4", visible_cards, options=options, env=env) == expected
-
-
-def choose_by_uuid():
-    os.environ["CUDA_VISIBLE_DEVICES"] = f"{nvml('UUID', 2)},{nvml('UUID', 0)[:12]}"
-    return visible_cards()
-
-
-def test_uuids_choose_devices():
-    assert virtual.call("rtx4090x4", choose_by_uuid) == [2, 0]
+def test_enumeration(option, expected):
+    assert virtual.call("rtx4090x4", visible_cards, options=option) == expected
 
 
 def sick_machine():

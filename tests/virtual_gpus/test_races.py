@@ -129,10 +129,11 @@ def ordered_work():
     # The legacy stream follows a blocking one, even after that one's thread has ended from idleness.
     with cp.cuda.Stream():
         ones = cp.ones(8, "i4")
-    time.sleep(2.5)
-    assert ones.get().all()
+    idle = time.monotonic() + 2.5
     # The solver's threads, which are not instrumented, must not be reported.
     p2ptree.plan(p2ptree.load("dgx1-v100"), algorithm="forest")
+    time.sleep(max(0, idle - time.monotonic()))
+    assert ones.get().all()
     return raced
 
 

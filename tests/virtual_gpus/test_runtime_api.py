@@ -8,7 +8,6 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import pytest
 import virtual
 
 import virtual_gpus
@@ -180,12 +179,14 @@ def counters_follow_the_bytes():
     assert used.wire_bytes() == {("gpu0", "gpu1"): 16, ("gpu1", "gpu0"): 4, **up_to_host}
 
 
-@pytest.mark.parametrize(
-    "check",
-    [streams_wait_only_where_cuda_says, graphs_replay_their_branches_side_by_side, counters_follow_the_bytes],
-)
-def test_on_a_healthy_machine(check):
-    virtual.call("dgx1-v100", check)
+def healthy_machine():
+    counters_follow_the_bytes()
+    streams_wait_only_where_cuda_says()
+    graphs_replay_their_branches_side_by_side()
+
+
+def test_counters_streams_and_graphs():
+    virtual.call("dgx1-v100", healthy_machine)
 
 
 def export_memory(pipe, gpu):
@@ -222,9 +223,13 @@ def open_memory_of(gpu):
     return words(local, 1)
 
 
-@pytest.mark.parametrize(("exporter", "expected"), [("1", [9]), ("5", 217)])
-def test_ipc_needs_peer_access_and_outlives_its_exporter(exporter, expected):
-    assert virtual.call("dgx1-v100", open_memory_of, exporter, env={"CUDA_VISIBLE_DEVICES": "0"}) == expected
+def open_memory_of_each(gpus):
+    return [open_memory_of(gpu) for gpu in gpus]
+
+
+def test_ipc_needs_peer_access_and_outlives_its_exporter():
+    opened = virtual.call("dgx1-v100", open_memory_of_each, ["5", "1"], env={"CUDA_VISIBLE_DEVICES": "0"})
+    assert opened == [217, [9]]
 
 
 def contexts_belong_to_threads():
