@@ -13,7 +13,7 @@ TIMEOUT_S = 20  # well within a step's time, so that a wait ends in an error tha
 
 # Each step's share of the time that is left when it starts. What it does not use goes to those after it.
 SHARES = {
-    "install": 12,
+    "install": 60,  # far more than it needs, since nothing runs without it
     "machine": 4,
     "doctor": 5,
     "bench": 3,
