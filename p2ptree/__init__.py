@@ -11,7 +11,8 @@ if TYPE_CHECKING:
     from p2ptree import torch as torch
     from p2ptree.planning import Plan, load_plan, plan
     from p2ptree.runtime import Communicator, Reducer, all_reduce
-    from p2ptree.topology import Topology, load, machine, parse, probe
+    from p2ptree.topology import Topology, load, machine, parse
+    from p2ptree.topology.probe import probe
 
 __all__ = [
     "Communicator",
@@ -34,7 +35,8 @@ __all__ = [
 # Names load on first use, so that reading a topology never pays for the runtime.
 _ADAPTERS = ("mpi", "testing", "torch")
 _LAYERS = {
-    "topology": ("Topology", "load", "machine", "parse", "probe"),
+    "topology": ("Topology", "load", "machine", "parse"),
+    "topology.probe": ("probe",),
     "planning": ("Plan", "load_plan", "plan"),
     "runtime": ("Communicator", "Reducer", "all_reduce"),
 }

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from p2ptree.doctor.diagnosis import diagnose
 from p2ptree.doctor.facts import Card, Driver, Facts, Host, Link, LinkReading, SharedMemory, Step, Verdict
 from p2ptree.topology import machine
-from p2ptree.topology.visibility import CudaView
+from p2ptree.topology.probe.cuda import CudaView
 
 ROOT_PORT, UPSTREAM = "0000:00:01.0", "0000:01:00.0"
 

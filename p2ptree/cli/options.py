@@ -79,13 +79,14 @@ _LARGEST_NBYTES = 1 << 50
 
 def read_machine(sources: Sequence[str] | None, gpu: str | None, p2p_level: str | None) -> "Topology":
     """The machine that the sources describe or, with none, this one."""
-    from p2ptree import topology
+    from p2ptree.topology import load
+    from p2ptree.topology.probe import probe
 
     if not sources:
-        return topology.probe(p2p_level)
+        return probe(p2p_level)
     if "-" in sources and sys.stdin is None:
         raise InputError("standard input is closed: name a file in place of -.")
-    return topology.load(*sources, gpu=gpu, p2p_level=p2p_level)
+    return load(*sources, gpu=gpu, p2p_level=p2p_level)
 
 
 def parse_devices(text: str | None) -> list[int] | None:

@@ -12,8 +12,8 @@ from p2ptree.doctor.readings import readings
 from p2ptree.report import words
 from p2ptree.topology import Topology
 from p2ptree.topology.labels import level_distance
-from p2ptree.topology.sysfs import ROOT
-from p2ptree.topology.visibility import CudaView
+from p2ptree.topology.probe.cuda import CudaView
+from p2ptree.topology.probe.sysfs import ROOT
 
 _MOST_RESTARTS = 3
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from p2ptree.topology import Gpu, Pair, Topology
-from p2ptree.topology.visibility import CudaView
+from p2ptree.topology.probe.cuda import CudaView
 
 NO_GPUS = Topology((), ())
 _PASSED_THROUGH, _VGPU = 1, 2  # NVML's virtualization modes

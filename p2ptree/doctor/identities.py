@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from p2ptree.doctor.facts import Card, Facts, Slot
 from p2ptree.topology import Gpu
-from p2ptree.topology.nvml import GPU_IS_LOST, NO_PERMISSION
+from p2ptree.topology.probe.nvml import GPU_IS_LOST, NO_PERMISSION
 
 OFF_THE_BUS = "it has fallen off the bus"
 

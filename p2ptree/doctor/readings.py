@@ -9,10 +9,10 @@ from pathlib import Path
 from p2ptree.doctor.facts import Card, Driver, Link, LinkReading, Step
 from p2ptree.doctor.host import read_host, read_uplinks
 from p2ptree.errors import InputError
-from p2ptree.topology import probe
-from p2ptree.topology.nvml import NOT_SUPPORTED, Answer, Handle, Nvml
 from p2ptree.topology.pci import width_of
-from p2ptree.topology.visibility import cuda_view
+from p2ptree.topology.probe import probe
+from p2ptree.topology.probe.cuda import cuda_view
+from p2ptree.topology.probe.nvml import NOT_SUPPORTED, Answer, Handle, Nvml
 from p2ptree.topology.wording import printable
 
 LOADING_CUPY = Step("loading", "loading CuPy")  # a step apart, since a slow disk is no fault of the GPUs

@@ -12,7 +12,7 @@ from p2ptree.doctor.facts import Link, LinkReading, Passed, Step, Timing, Verdic
 from p2ptree.doctor.readings import LOADING_CUPY, read_link
 from p2ptree.errors import Error
 from p2ptree.topology import Gpu, Topology
-from p2ptree.topology.nvml import Nvml
+from p2ptree.topology.probe.nvml import Nvml
 
 if TYPE_CHECKING:
     from p2ptree.runtime import Reducer

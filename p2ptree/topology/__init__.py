@@ -2,7 +2,6 @@
 
 from p2ptree.topology.assembly import build, synthetic
 from p2ptree.topology.catalogue import MACHINES, machine
-from p2ptree.topology.live import probe, probe_cards
 from p2ptree.topology.model import Topology
 from p2ptree.topology.parts import Gpu, Pair, Speeds
 from p2ptree.topology.sources import load, parse
@@ -17,7 +16,5 @@ __all__ = [
     "load",
     "machine",
     "parse",
-    "probe",
-    "probe_cards",
     "synthetic",
 ]

@@ -13,8 +13,9 @@ from p2ptree.runtime import Reducer
 from p2ptree.runtime.arguments import device_count
 from p2ptree.runtime.cpu.pool import PoolEngine
 from p2ptree.runtime.tables import SLOTS
-from p2ptree.topology import Topology, probe, synthetic
+from p2ptree.topology import Topology, synthetic
 from p2ptree.topology.labels import level_distance
+from p2ptree.topology.probe import probe
 from p2ptree.topology.wording import listed
 
 ENGINES = ("auto", "cpu", "cuda")

@@ -6,7 +6,7 @@ from doctor_samples import alarms, bus_id, findings, healthy, probed, statuses, 
 from p2ptree.doctor.checks import CHECKS
 from p2ptree.doctor.facts import Card, Driver, Facts, Link, Step, Stop, Timing, Verdict
 from p2ptree.topology import MACHINES
-from p2ptree.topology.visibility import CudaView
+from p2ptree.topology.probe.cuda import CudaView
 
 
 @pytest.mark.parametrize("tested", [True, False])

@@ -14,7 +14,8 @@ from p2ptree.doctor import trials
 from p2ptree.doctor.child import Child
 from p2ptree.doctor.diagnosis import diagnose
 from p2ptree.doctor.examination import examine
-from p2ptree.topology import machine, probe
+from p2ptree.topology import machine
+from p2ptree.topology.probe import probe
 
 DOCTOR = [sys.executable, "-m", "p2ptree", "doctor"]
 

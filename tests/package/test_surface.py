@@ -67,6 +67,12 @@ def python_prints(source):
     return result.stdout.split()
 
 
+@pytest.mark.parametrize("first", ["p2ptree.probe", "import p2ptree.topology.probe.nvml"])
+def test_the_probe_function_and_the_probe_package_keep_apart(first):
+    kinds = "type(p2ptree.probe).__name__, type(p2ptree.topology.probe).__name__"
+    assert python_prints(f"import p2ptree; {first}; print({kinds})") == ["function", "module"]
+
+
 def test_the_adapters_names():
     source = "import mpi4py; mpi4py.rc.initialize = False; import pytest, p2ptree as p; "
     assert python_prints(source + "print(*p.torch.__all__, *p.mpi.__all__, *p.testing.__all__)") == [

@@ -7,9 +7,10 @@ import pytest
 from topology_samples import label_rows
 
 from p2ptree import InputError
-from p2ptree.topology import Gpu, live, nvml, probe, probe_cards
+from p2ptree.topology import Gpu
 from p2ptree.topology.observation import Claim, Witness
-from p2ptree.topology.visibility import CudaView
+from p2ptree.topology.probe import live, nvml, probe, probe_cards
+from p2ptree.topology.probe.cuda import CudaView
 
 BUS_IDS = ["000000AB:17:00.0", "000000AB:3B:00.0", "000000AB:AF:00.0"]
 

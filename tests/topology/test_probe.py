@@ -8,7 +8,8 @@ import pytest
 import virtual
 from topology_samples import access_rows, label_rows
 
-from p2ptree.topology import machine, probe, probe_cards
+from p2ptree.topology import machine
+from p2ptree.topology.probe import probe, probe_cards
 
 
 def probe_both_ways():

@@ -11,11 +11,11 @@ import time
 import pytest
 import virtual
 
-from p2ptree import topology
+import p2ptree
 
 
 def probed():
-    return topology.probe().to_dict()
+    return p2ptree.probe().to_dict()
 
 
 @pytest.mark.parametrize("name", ["dgx1-v100", "dgx-h100", "caffe-4gpu"])
@@ -23,7 +23,7 @@ def test_probing_gives_back_the_machine(name):
     def links(machine):
         return [(pair["a"], pair["b"], pair["link"], pair["p2p"]) for pair in machine["pairs"]]
 
-    assert links(virtual.call(name, probed)) == links(topology.machine(name).to_dict())
+    assert links(virtual.call(name, probed)) == links(p2ptree.machine(name).to_dict())
 
 
 def nvml(query, index, *arguments):

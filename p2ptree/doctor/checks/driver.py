@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from p2ptree.doctor.checks.common import REVIVE, not_tested, stopped
 from p2ptree.doctor.facts import Facts
 from p2ptree.doctor.findings import Finding, Remedy
-from p2ptree.topology.nvml import DRIVER_NOT_LOADED, LIBRARY_NOT_FOUND, VERSION_MISMATCH
+from p2ptree.topology.probe.nvml import DRIVER_NOT_LOADED, LIBRARY_NOT_FOUND, VERSION_MISMATCH
 
 _INSTALL = Remedy(
     "Install the driver, or load it; in Docker, pass --gpus all. To check another machine from here, give "

@@ -6,7 +6,7 @@ from p2ptree.doctor.checks.common import NO_GPU
 from p2ptree.doctor.facts import Facts
 from p2ptree.doctor.findings import Finding, Remedy, or_else
 from p2ptree.report import words
-from p2ptree.topology.nvml import NO_PERMISSION
+from p2ptree.topology.probe.nvml import NO_PERMISSION
 
 _HARM = "NCCL can fail at start-up even in jobs that do not use it."
 _REMEDY = Remedy(

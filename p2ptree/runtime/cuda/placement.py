@@ -23,8 +23,8 @@ from p2ptree.runtime.cuda.queue import launch_order
 from p2ptree.runtime.job import Job
 from p2ptree.runtime.lanes import RankPair, ladder_of, peer_pairs
 from p2ptree.runtime.wording import ranks_named
-from p2ptree.topology import Topology, build, probe
-from p2ptree.topology.live import probe_cards
+from p2ptree.topology import Topology, build
+from p2ptree.topology.probe import probe, probe_cards
 
 if TYPE_CHECKING:
     from p2ptree.runtime.engines import Request

@@ -3,9 +3,9 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from p2ptree.topology.nvml import Handle, Nvml
 from p2ptree.topology.parts import Gpu
 from p2ptree.topology.pci import width_of
+from p2ptree.topology.probe.nvml import Handle, Nvml
 from p2ptree.topology.wording import printable
 
 # From nvml.h.

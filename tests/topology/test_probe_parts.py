@@ -2,10 +2,11 @@
 
 import pytest
 
-from p2ptree.topology import Gpu, sysfs
+from p2ptree.topology import Gpu
 from p2ptree.topology.observation import Observation
-from p2ptree.topology.survey import with_tree
-from p2ptree.topology.visibility import visible_indices
+from p2ptree.topology.probe import sysfs
+from p2ptree.topology.probe.cuda import visible_indices
+from p2ptree.topology.probe.wiring import with_tree
 
 ROOT_PORT, UPSTREAM = "pci0000:00/0000:00:01.0", "0000:01:00.0"
 GPUS = {

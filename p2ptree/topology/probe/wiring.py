@@ -5,19 +5,19 @@ from itertools import combinations
 
 from msgspec.structs import replace
 
-from p2ptree.topology import sysfs
 from p2ptree.topology.labels import coarse_label
-from p2ptree.topology.nvml import Handle, Nvml
-from p2ptree.topology.nvml_links import gpu_of, nvlinks_of, on_one_board, p2p_statuses, pcie_label
 from p2ptree.topology.observation import Claim, Observation, Witness
 from p2ptree.topology.parts import Gpu
 from p2ptree.topology.pcie_tree import label_in_tree, named_tree
+from p2ptree.topology.probe import sysfs
+from p2ptree.topology.probe.nvml import Handle, Nvml
+from p2ptree.topology.probe.nvml_links import gpu_of, nvlinks_of, on_one_board, p2p_statuses, pcie_label
 from p2ptree.topology.wording import listed, listed_pairs
 
 _ONE_CARD = "both are on one physical GPU"
 
 
-def survey(nvml: Nvml, known: Sequence[Gpu], handles: Mapping[int, Handle]) -> Observation:
+def wiring_of(nvml: Nvml, known: Sequence[Gpu], handles: Mapping[int, Handle]) -> Observation:
     """What is known of the GPUs already is kept. One without a handle is placed by sysfs alone."""
     observation = Observation("the driver", cpu=sysfs.this_cpu())
     nvlinks = {gpu.index: nvlinks_of(nvml, handles.get(gpu.index)) for gpu in known}

@@ -10,12 +10,12 @@ from p2ptree.topology.labels import level_distance
 from p2ptree.topology.limits import check_gpu_count
 from p2ptree.topology.merge import merge
 from p2ptree.topology.model import Topology
-from p2ptree.topology.nvml import DRIVER_NOT_LOADED, LIBRARY_NOT_FOUND, VERSION_MISMATCH, Handle, Nvml
 from p2ptree.topology.observation import Observation
 from p2ptree.topology.parts import Gpu, Numbering
 from p2ptree.topology.pci import canonical_bus_id
-from p2ptree.topology.survey import survey
-from p2ptree.topology.visibility import CudaView, cuda_view, visible_indices
+from p2ptree.topology.probe.cuda import CudaView, cuda_view, visible_indices
+from p2ptree.topology.probe.nvml import DRIVER_NOT_LOADED, LIBRARY_NOT_FOUND, VERSION_MISMATCH, Handle, Nvml
+from p2ptree.topology.probe.wiring import wiring_of
 from p2ptree.topology.wording import listed, printable
 
 _INSTEAD = "or give saved `nvidia-smi topo -m` output or a catalogue name such as dgx1-v100."
@@ -32,12 +32,14 @@ def probe(p2p_level: str | None = None, *, passive: bool = False) -> Topology:
     with Nvml() as nvml:
         handles, notes = _usable_handles(nvml)
         if cuda.gpus:
-            observation = survey(nvml, *_joined(nvml, handles, cuda.gpus))
+            observation = wiring_of(nvml, *_joined(nvml, handles, cuda.gpus))
             observation.claims += cuda.claims
             numbering: Numbering = "cuda"
         else:
             chosen = _visible(nvml, handles, notes)
-            observation = survey(nvml, [Gpu(i, smi_index=i) for i in chosen], {i: handles[i] for i in chosen})
+            observation = wiring_of(
+                nvml, [Gpu(i, smi_index=i) for i in chosen], {i: handles[i] for i in chosen}
+            )
             numbering = "nvidia-smi"
             if cuda.problem:
                 notes.append(f"{cuda.problem}, so GPU numbers and peer access are nvidia-smi's.")
@@ -56,7 +58,7 @@ def probe_cards(cards: Sequence[str], p2p_level: str | None = None) -> Topology:
     ]
     with Nvml() as nvml:
         handles, notes = _usable_handles(nvml)
-        observation = survey(nvml, *_joined(nvml, handles, gpus))
+        observation = wiring_of(nvml, *_joined(nvml, handles, gpus))
     return _finished(observation, notes, "file", p2p_level)
 
 
