@@ -2,10 +2,11 @@
 
 from p2ptree.planning.advice import advise
 from p2ptree.planning.checker import check_plan
-from p2ptree.planning.model import Edge, Plan, Rung, Tree
+from p2ptree.planning.model import Plan, Rung
 from p2ptree.planning.picking import Choice, pick
 from p2ptree.planning.planner import ladder, plan
 from p2ptree.planning.saved import load_plan
+from p2ptree.planning.trees import Edge, Tree
 
 __all__ = [
     "Choice",

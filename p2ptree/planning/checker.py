@@ -9,10 +9,10 @@ from collections import Counter, defaultdict
 from itertools import combinations
 
 from p2ptree.errors import InputError
-from p2ptree.planning.model import MAX_DEVICES, MAX_PEERS, ONE_SHOT_MAX_DEVICES, Plan, Tree
+from p2ptree.planning.model import MAX_PEERS, Plan, check_structure, in_gb
+from p2ptree.planning.trees import CHECK_TOLERANCE, Flaw
 from p2ptree.topology import Topology
 
-_TOLERANCE = 1e-6
 _ANOTHER_MACHINE = "it is damaged or was made for another machine, so plan again on this one"
 
 _Link = frozenset[str]
@@ -24,114 +24,30 @@ def check_plan(plan: Plan, topology: Topology | None = None) -> None:
     With a topology, the routes must also exist within the peer limit, and the stated bandwidth, bound and
     proof must hold on its wires.
     """
-    try:
-        _check_structure(plan)
-    except _Flaw as flaw:
-        raise InputError(f"the plan is damaged: {flaw}; plan again") from None
-    try:
-        if topology is not None:
-            _check_routes(plan, topology)
-            _check_figures(plan, topology)
-    except _Flaw as flaw:
-        raise InputError(f"the plan does not fit this machine: {flaw}; {_ANOTHER_MACHINE}") from None
-
-
-class _Flaw(Exception):
-    """What is wrong, as a clause."""
-
-
-def _check_structure(plan: Plan) -> None:
-    devices = set(plan.devices)
-    if not 1 <= len(plan.devices) <= MAX_DEVICES:
-        raise _Flaw(f"it has {len(plan.devices)} devices, not 1 to {MAX_DEVICES}")
-    if len(devices) < len(plan.devices) or min(devices) < 0:
-        raise _Flaw(f"its devices {list(plan.devices)} include a repeated or negative one")
-    peers = set(plan.peers)
-    for a, b in plan.peers:
-        if a >= b or a not in devices or b not in devices:
-            raise _Flaw(f"its peers {a} and {b} are not two of its devices, the lower first")
-    if len(peers) < len(plan.peers):
-        raise _Flaw("it lists a pair of peers twice")
-    for number, tree in enumerate(plan.trees):
-        if not 0 < tree.share <= 1 + _TOLERANCE:
-            raise _Flaw(f"tree {number} has a share of {tree.share}, which is not above 0 and at most 1")
-        _check_edges(tree, f"tree {number}", devices, peers)
-        _check_contributions(tree, f"tree {number}", devices)
-        _check_rounds(tree, f"tree {number}")
-    total = math.fsum(tree.share for tree in plan.trees)
-    if abs(total - 1) > _TOLERANCE:
-        raise _Flaw(f"its trees' shares add up to {total:.7g}, not 1")
-    if plan.one_shot:
-        star = plan.trees[0]
-        if len(plan.trees) > 1 or any(edge.parent != star.root for edge in star.edges):
-            raise _Flaw("it is one-shot, but not a single star")
-        if len(devices) > ONE_SHOT_MAX_DEVICES:
-            raise _Flaw(f"it is one-shot on {len(devices)} devices, and the limit is {ONE_SHOT_MAX_DEVICES}")
-    for figure in (plan.algbw_bytes_per_s, plan.bound_bytes_per_s, *(entry.price for entry in plan.prices)):
-        if not 0 <= figure < math.inf:
-            raise _Flaw(f"it has {figure} for a bandwidth or a price")
-    if 0 < plan.bound_bytes_per_s < plan.algbw_bytes_per_s * (1 - _TOLERANCE):
-        raise _Flaw(f"its {_gb(plan.algbw_bytes_per_s)} exceed its bound of {_gb(plan.bound_bytes_per_s)}")
-
-
-def _check_edges(tree: Tree, name: str, devices: set[int], peers: set[tuple[int, int]]) -> None:
-    if tree.root not in devices:
-        raise _Flaw(f"{name} is rooted at {tree.root}, which is not one of its devices")
-    for edge in tree.edges:
-        a, b = sorted((edge.parent, edge.child))
-        if a == b or a not in devices or b not in devices:
-            raise _Flaw(f"{name} joins {a} and {b}, which are not two of its devices")
-        if edge.via not in ("nvlink", "pcie", "host"):
-            raise _Flaw(f"{name} joins {a} and {b} by the unknown route {edge.via!r}")
-        if edge.via != "host" and (a, b) not in peers:
-            raise _Flaw(f"{name} joins {a} and {b} by {edge.via}, but they are not among its peers")
-
-
-def _check_contributions(tree: Tree, name: str, devices: set[int]) -> None:
-    """Follows each input towards the root. The result comes back down the very same edges."""
-    below = defaultdict(list)
-    for edge in tree.edges:
-        below[edge.parent].append(edge.child)
-    arrived = set()
-    on_the_way = [tree.root]
-    while on_the_way:
-        device = on_the_way.pop()
-        if device in arrived:
-            raise _Flaw(f"{name} adds the input of device {device} more than once")
-        arrived.add(device)
-        on_the_way += below[device]
-    if arrived != devices:
-        raise _Flaw(f"{name} never adds the input of device {min(devices - arrived)}")
-
-
-def _check_rounds(tree: Tree, name: str) -> None:
-    rounds = {edge.child: edge.round for edge in tree.edges if edge.round is not None}
-    if not rounds:
+    check_structure(plan)
+    if topology is None:
         return
-    if len(rounds) < len(tree.edges) or min(rounds.values()) < 1:
-        raise _Flaw(f"{name} has rounds, but not one of 1 or more on every edge")
-    for edge in tree.edges:
-        if rounds[edge.child] >= rounds.get(edge.parent, math.inf):
-            raise _Flaw(f"in {name}, device {edge.parent} sends its sum before it has {edge.child}'s")
-    (parent, round), pairs = Counter((edge.parent, edge.round) for edge in tree.edges).most_common(1)[0]
-    if pairs > 1:
-        raise _Flaw(f"in {name}, device {parent} is in {pairs} pairs in round {round}")
+    try:
+        _check_routes(plan, topology)
+        _check_figures(plan, topology)
+    except Flaw as flaw:
+        raise InputError(f"the plan does not fit this machine: {flaw}; {_ANOTHER_MACHINE}") from None
 
 
 def _check_routes(plan: Plan, topology: Topology) -> None:
     if missing := set(plan.devices) - set(topology.devices):
-        raise _Flaw(f"there is no GPU {min(missing)}")
+        raise Flaw(f"there is no GPU {min(missing)}")
     for a, b in plan.peers:
         if not topology.pair(a, b).p2p:
-            raise _Flaw(f"GPUs {a} and {b} have no peer access")
+            raise Flaw(f"GPUs {a} and {b} have no peer access")
     if not topology.nvswitch:
         for device, count in Counter(device for pair in plan.peers for device in pair).most_common(1):
             if count > MAX_PEERS:
-                raise _Flaw(f"GPU {device} would have {count} peers, and CUDA allows {MAX_PEERS}")
+                raise Flaw(f"GPU {device} would have {count} peers, and CUDA allows {MAX_PEERS}")
     for tree in plan.trees:
         for edge in tree.edges:
             if edge.via not in ("host", real := _peer_route(topology, edge.parent, edge.child)):
-                raise _Flaw(f"GPUs {edge.parent} and {edge.child} are peers over {real}, not {edge.via}")
+                raise Flaw(f"GPUs {edge.parent} and {edge.child} are peers over {real}, not {edge.via}")
 
 
 def _peer_route(topology: Topology, a: int, b: int) -> str:
@@ -175,14 +91,14 @@ def _check_figures(plan: Plan, topology: Topology) -> None:
         for link, bytes_per_s in _crossings(topology, a, b, via):
             s_per_byte[link] += size / bytes_per_s
     algbw = 1 / max(s_per_byte.values()) if s_per_byte else 0.0
-    if plan.algbw_bytes_per_s and not math.isclose(plan.algbw_bytes_per_s, algbw, rel_tol=_TOLERANCE):
-        raise _Flaw(f"it states {_gb(plan.algbw_bytes_per_s)}, and these wires give it {_gb(algbw)}")
+    if plan.algbw_bytes_per_s and not math.isclose(plan.algbw_bytes_per_s, algbw, rel_tol=CHECK_TOLERANCE):
+        raise Flaw(f"it states {in_gb(plan.algbw_bytes_per_s)}, and these wires give it {in_gb(algbw)}")
     if plan.prices:
         proven = _proven_bound(plan, topology, best_route)
-        if not math.isclose(plan.bound_bytes_per_s, proven, rel_tol=_TOLERANCE):
-            raise _Flaw(f"its bound is {_gb(plan.bound_bytes_per_s)}, and its prices prove {_gb(proven)}")
+        if not math.isclose(plan.bound_bytes_per_s, proven, rel_tol=CHECK_TOLERANCE):
+            raise Flaw(f"its bound is {in_gb(plan.bound_bytes_per_s)}, and its prices prove {in_gb(proven)}")
     elif plan.algorithm == "forest" and plan.bound_bytes_per_s:
-        raise _Flaw(f"its bound of {_gb(plan.bound_bytes_per_s)} has no prices to prove it")
+        raise Flaw(f"its bound of {in_gb(plan.bound_bytes_per_s)} has no prices to prove it")
 
 
 def _proven_bound(plan: Plan, topology: Topology, best_route: dict[tuple[int, int], str]) -> float:
@@ -204,12 +120,8 @@ def _proven_bound(plan: Plan, topology: Topology, best_route: dict[tuple[int, in
             speeds.update(way)
     for entry in plan.prices:
         if frozenset(entry.wire) not in speeds:
-            raise _Flaw(
+            raise Flaw(
                 "its devices use no wire between {!r} and {!r}, which its proof prices".format(*entry.wire)
             )
     cheapest = networkx.minimum_spanning_tree(graph).size(weight="weight")
     return sum(speeds[link] * price for link, price in prices.items()) / cheapest if cheapest else math.inf
-
-
-def _gb(bytes_per_s: float) -> str:
-    return f"{bytes_per_s / 1e9:.7g} GB/s"

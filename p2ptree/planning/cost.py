@@ -6,7 +6,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from p2ptree.planning.links import Floats
-from p2ptree.planning.model import Edge, Plan, Via
+from p2ptree.planning.model import Plan
+from p2ptree.planning.trees import Edge, Via
 from p2ptree.planning.wires import Wires
 from p2ptree.topology import Topology
 

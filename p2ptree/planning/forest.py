@@ -12,9 +12,10 @@ from typing import NamedTuple
 import numpy as np
 
 from p2ptree.planning.links import VIAS, Floats
-from p2ptree.planning.model import Edge, Price, Tree
+from p2ptree.planning.model import Price
 from p2ptree.planning.network import Network, Span, whole_prices
 from p2ptree.planning.packing import TOLERANCE, Packing
+from p2ptree.planning.trees import Edge, Tree
 
 # Budgets count work, not seconds, so that every run gives the same plan. A tree costs devices^3 to find.
 _WORK_BUDGET = 150_000_000

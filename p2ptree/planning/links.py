@@ -6,7 +6,7 @@ from itertools import combinations
 import numpy as np
 from numpy.typing import NDArray
 
-from p2ptree.planning.model import Via
+from p2ptree.planning.trees import Via
 from p2ptree.planning.wires import Wires
 from p2ptree.topology import Topology
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from p2ptree.planning.links import HOST, NVLINK, PCIE, VIAS, Bools, Floats, Ints, Links, components
-from p2ptree.planning.model import Edge, Tree
+from p2ptree.planning.trees import Edge, Tree
 
 # The search visits 3^n splits. Up to nine devices cannot exceed the peer limit either.
 MAX_EXACT_DEVICES = 9

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from p2ptree.planning.links import HOST, Bools, Links
-from p2ptree.planning.model import Tree
+from p2ptree.planning.trees import Tree
 
 
 def peer_graph(links: Links, devices: Sequence[int], pairing: Callable[[], Tree], max_peers: int) -> Bools:

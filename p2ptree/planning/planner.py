@@ -17,15 +17,14 @@ from p2ptree.planning.model import (
     MAX_PEERS,
     ONE_SHOT_MAX_DEVICES,
     ONE_SHOT_MAX_NBYTES,
-    Edge,
     Plan,
     Rung,
-    Tree,
 )
 from p2ptree.planning.network import Network
 from p2ptree.planning.packing import TOLERANCE
 from p2ptree.planning.pairing import pairing_tree
 from p2ptree.planning.peers import peer_graph
+from p2ptree.planning.trees import Edge, Tree
 from p2ptree.planning.wires import Wires
 from p2ptree.topology import Topology
 from p2ptree.topology.model import distinct_devices

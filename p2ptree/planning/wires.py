@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from itertools import combinations, pairwise, permutations
 from typing import NamedTuple
 
-from p2ptree.planning.model import Plan, Via
+from p2ptree.planning.model import Plan
+from p2ptree.planning.trees import Via
 from p2ptree.topology import Topology
 
 NVSWITCH = "nvswitch"

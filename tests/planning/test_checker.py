@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from planning_machines import random_machine
 
 from p2ptree import InputError
-from p2ptree.planning import Edge, Plan, Tree, check_plan, checker, plan
+from p2ptree.planning import Edge, Plan, Tree, check_plan, checker, model, plan, trees
 from p2ptree.planning.model import Price
 from p2ptree.topology import machine, synthetic
 
@@ -112,6 +112,7 @@ def test_any_lost_doubled_or_turned_edge_is_noticed():
 
 
 def test_the_checker_imports_no_planner():
-    nodes = ast.walk(ast.parse(Path(checker.__file__).read_text()))
+    sources = [Path(module.__file__).read_text() for module in (checker, model, trees)]
+    nodes = ast.walk(ast.parse("\n".join(sources)))
     imported = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
-    assert {name for name in imported if "planning" in name} == {"p2ptree.planning.model"}
+    assert {name for name in imported if "planning" in name} == {model.__name__, trees.__name__}
