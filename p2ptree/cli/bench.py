@@ -71,7 +71,8 @@ def bench(
       p2ptree bench dgx1-v100 -g 5 -e 1M        # that machine's plans, on the CPU
     """
     from p2ptree.trials import table
-    from p2ptree.trials.bench import engine_for_rival, open_bench
+    from p2ptree.trials.bench import open_bench
+    from p2ptree.trials.rival import engine_for_rival
     from p2ptree.trials.site import Wish, choose_site
     from p2ptree.trials.sweep import Repeats, Sweep, ops_named, sizes_between, types_named
 

@@ -1,35 +1,18 @@
 """Times allreduces of growing size, checks their data, and sets another library beside them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from itertools import product
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from p2ptree.errors import InputError
 from p2ptree.runtime.tables import TYPE_NAMES, dtype_of
 from p2ptree.trials import buffers
 from p2ptree.trials.exact import Pattern
+from p2ptree.trials.rival import Comparison, Rival
 from p2ptree.trials.site import Opened, Site, opened
-from p2ptree.trials.sweep import Repeats, Sweep, Timing, timed
-
-RIVALS = ("nccl", "gloo")
-
-
-class Comparison(NamedTuple):
-    """Both in place. `own` is given where the rival does not run the way that the Reducer does."""
-
-    rival: Timing
-    own: Timing | None = None
-
-
-class Rival(Protocol):
-    name: str
-    method: str  # a sentence for the table's header
-
-    def measure(self, arrays: Sequence[Any], pattern: Pattern, repeats: Repeats) -> Comparison: ...
-
-    def close(self) -> None: ...
+from p2ptree.trials.sweep import Sweep, Timing, timed
 
 
 class Row(NamedTuple):
@@ -93,20 +76,6 @@ class Bench:
         )
         self._reducer.synchronize()
         return timing
-
-
-def engine_for_rival(engine: str, rival: str | None) -> str:
-    """A comparison settles `auto`: NCCL runs on GPUs, and Gloo on the CPU."""
-    if rival is None:
-        return engine
-    if rival not in RIVALS:
-        raise InputError(f"--compare {rival!r:.40} is unknown; choose {' or '.join(RIVALS)}.")
-    needed, other = ("cuda", "cpu") if rival == "nccl" else ("cpu", "cuda")
-    if engine == other:
-        raise InputError(
-            f"--compare {rival} runs with --engine {needed}; compare with nccl on GPUs and gloo on the CPU."
-        )
-    return needed if engine == "auto" else engine
 
 
 @contextmanager

@@ -18,8 +18,8 @@ import numpy as np
 
 from p2ptree.errors import Error, InputError
 from p2ptree.runtime import Communicator
-from p2ptree.trials.bench import Comparison
 from p2ptree.trials.exact import Pattern
+from p2ptree.trials.rival import Comparison
 from p2ptree.trials.sweep import Repeats, Timing, timed
 
 _MOST_RANKS = 32  # each one loads torch

@@ -13,8 +13,8 @@ from cupy.cuda import runtime
 
 from p2ptree.errors import Error, InputError
 from p2ptree.trials import buffers
-from p2ptree.trials.bench import Comparison
 from p2ptree.trials.exact import Pattern
+from p2ptree.trials.rival import Comparison
 from p2ptree.trials.sweep import Repeats, timed
 
 # ncclDataType_t and ncclRedOp_t, from nccl.h. CuPy's releases differ in which of them they name.
