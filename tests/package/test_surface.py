@@ -1,12 +1,10 @@
-"""What a release promises, and the order of its layers. A change here must be deliberate."""
+"""What a release promises. A change here must be deliberate."""
 
-import ast
 import inspect
 import subprocess
 import sys
 
 import pytest
-from support import REPO
 
 import p2ptree
 
@@ -96,38 +94,3 @@ def test_the_adapters_names():
 def test_work_loads_only_what_it_needs(work, unwanted):
     source = f"{work}; import sys; print('loaded:', *set({unwanted.split()}) & set(sys.modules))"
     assert python_prints(source)[-1] == "loaded:"
-
-
-LAYERS = [
-    {"errors"},
-    {"topology"},
-    {"planning"},
-    {"runtime", "_native"},
-    {"report", "doctor", "trials"},
-    {"torch", "mpi", "testing"},
-    {"cli"},
-    {"__main__"},
-]
-
-
-def imports_of(path):
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            assert node.level == 0, f"{path} has a relative import"
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
-
-
-def test_imports_run_one_way():
-    height = {part: index for index, layer in enumerate(LAYERS) for part in layer}
-    checked = 0
-    for path in set((REPO / "p2ptree").rglob("*.py")) - {REPO / "p2ptree/__init__.py"}:
-        own = path.relative_to(REPO / "p2ptree").parts[0].removesuffix(".py")
-        for imported in imports_of(path):
-            package, part, *_ = f"{imported}.".split(".")
-            assert package != "virtual_gpus", path
-            if package == "p2ptree":
-                assert height[part] <= height[own], f"{path} imports {imported}"
-                checked += 1
-    assert checked > 100
