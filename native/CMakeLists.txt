@@ -13,10 +13,10 @@ find_package(Threads REQUIRED)
 # Integers wrap, and no multiply is fused with an add, so that both engines give the same bits.
 set(exact -Wall -Wextra -fwrapv -ffp-contract=off)
 
-nanobind_add_module(_native NOMINSIZE cpu/module.cpp cpu/combine.cpp cpu/exchange.cpp cpu/forest.cpp
-                    cpu/pool.cpp cpu/rank.cpp)
+nanobind_add_module(_native NOMINSIZE python/module.cpp python/call.cpp cpu/combine.cpp cpu/exchange.cpp
+                    cpu/forest.cpp cpu/pool.cpp cpu/rank.cpp cuda/launcher.cpp)
 target_compile_options(_native PRIVATE ${exact})
-target_link_libraries(_native PRIVATE Threads::Threads)
+target_link_libraries(_native PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 
 function(add_loops isa)
   add_library(loops_${isa} OBJECT cpu/loops.cpp)
@@ -33,4 +33,4 @@ endif()
 install(TARGETS _native LIBRARY DESTINATION p2ptree)
 # NVRTC compiles the kernel on the user's machine.
 install(FILES tables.h protocol.h DESTINATION p2ptree/kernel)
-install(DIRECTORY cuda DESTINATION p2ptree/kernel)
+install(DIRECTORY cuda DESTINATION p2ptree/kernel FILES_MATCHING PATTERN "*.cu" PATTERN "*.cuh")

@@ -29,7 +29,20 @@ struct Step {
 P2PTREE_INLINE Post post_of(const Call& call) {
   const u64 stamp = call.number << 32;
   const u32 kind = call.collective << 12 | call.type << 16 | call.op << 20 | call.root << 24;
-  return {{stamp | u32(call.bytes), stamp | kind | call.bytes >> 32}};
+  const u64 size = call.bytes | call.label;
+  return {{stamp | u32(size), stamp | kind | size >> 32}};
+}
+
+P2PTREE_INLINE bool is_post_of(const Post& post, u64 number) {
+  return post.words[0] >> 32 == u32(number) && post.words[1] >> 32 == u32(number);
+}
+
+P2PTREE_INLINE Call call_of(const Post& post) {
+  const u32 kind = u32(post.words[1]);
+  Call call = {};
+  call.collective = kind >> 12 & 15, call.type = kind >> 16 & 15, call.op = kind >> 20 & 15, call.root = kind >> 24;
+  (call.collective == kAgreement ? call.label : call.bytes) = u64(kind & 0xfff) << 32 | u32(post.words[0]);
+  return call;
 }
 
 // Tells every device what this call is.
@@ -51,7 +64,7 @@ enum Verdict { kPending, kAgreed, kDisagreed };
 template <class Team>
 P2PTREE_INLINE Verdict compare_posts(const Member& member, const Call& call) {
   const Post mine = post_of(call);
-  bool arrived = true, same = call.collective != kInvalid;
+  bool arrived = true, same = true;
   for (u32 rank = Team::rank(); rank < member.size && arrived; rank += Team::kSize) {
     if (rank == member.rank) continue;
     const Post& theirs = at<Post>(at<Peer>(member.peers)[rank].post_in)[call.number & 1];
@@ -70,7 +83,7 @@ P2PTREE_INLINE Outcome overdue(const Member& member, const Call& call, u64 since
   const u64 abort_from = Team::load_relaxed(&at<Status>(member.status)->abort_from);
   if (abort_from && call.number >= abort_from) return kAborted;
   // Signed, because a GPU's clock can be set back.
-  return (long long)(Team::now_ns() - since_ns) > (long long)member.timeout_ns ? kTimeout : kDone;
+  return (long long)(Team::now_ns() - since_ns) > (long long)call.timeout_ns ? kTimeout : kDone;
 }
 
 // Runs a worker's lanes for one call.
@@ -116,25 +129,15 @@ class Worker {
   }
 
  private:
-  // Reduce and broadcast are the allreduce less some edges: a reduce descends only towards its
-  // root, and a broadcast climbs only from its root.
   P2PTREE_INLINE bool in_use(const Link& link) const {
-    if (call_.collective == kAllReduce) return true;
-    const bool root_below = link.below[call_.root / 64] >> (call_.root % 64) & 1;
-    if (call_.collective == kReduce) return link.upward || root_below;
-    return link.upward ? root_below : !(root_below && link.shift == 0);
+    return link.roots[call_.collective][call_.root / 64] >> (call_.root % 64) & 1;
   }
 
-  P2PTREE_INLINE bool is_broadcast_root() const {
-    return call_.collective == kBroadcast && member_.rank == call_.root;
-  }
+  P2PTREE_INLINE bool reads_input(const Lane& lane) const { return lane.role != kDown && gives(call_, member_.rank); }
 
-  P2PTREE_INLINE bool reads_input(const Lane& lane) const {
-    return lane.role != kDown && (call_.collective != kBroadcast || is_broadcast_root());
-  }
-
+  // A rank whose input is the result has it on the way up.
   P2PTREE_INLINE bool stores_output(const Lane& lane) const {
-    return call_.output && lane.role != (is_broadcast_root() ? kDown : kUp);
+    return call_.output && lane.role != (gives_alone(call_, member_.rank) ? kDown : kUp);
   }
 
   P2PTREE_INLINE bool prepare(Lane& lane) const {
@@ -182,7 +185,7 @@ class Worker {
 
   P2PTREE_INLINE void begin(Lane& lane, Step& step) {
     Link* links = at<Link>(lane.links);
-    const bool combines = call_.collective != kBroadcast && lane.role != kDown && lane.sources;
+    const bool sums = combines(call_) && lane.role != kDown && lane.sources;
     for (u32 i = Team::rank(); i < lane.sources + lane.targets; i += Team::kSize) {
       Link& link = links[i];
       Address slot = 0;
@@ -193,7 +196,7 @@ class Worker {
       if (i >= lane.sources) {
         step.targets[i - lane.sources] = slot;
       } else if (slot) {
-        step.sources[combines ? i : 0] = slot;
+        step.sources[sums ? i : 0] = slot;
         step.shifts[i] = travels_scaled(call_) ? link.shift : 0;
       }
     }
@@ -206,9 +209,9 @@ class Worker {
       step.input = reads_input(lane) ? call_.input + cursor : 0;
       step.output = stores_output(lane) ? call_.output + cursor : 0;
       step.bytes = left < lane.chunk_bytes ? left : lane.chunk_bytes;
-      step.source_count = combines ? lane.sources : !step.input;
+      step.source_count = sums ? lane.sources : !step.input;
       step.target_count = lane.targets;
-      step.combines = combines;
+      step.combines = sums;
       step.ending = ending_of(call_, lane.role == kRoot, member_.size, lane.shift);
       lane.cursor = next;
       ++lane.chunks;

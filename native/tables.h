@@ -1,5 +1,5 @@
 // The tables that a plan compiles to, and the records that devices exchange.
-// p2ptree/runtime/tables.py mirrors this file. Every field is 64 bits, so there is no padding to agree on.
+// p2ptree/runtime/tables.py reads this file, so constants, enums and structs keep to plain declarations.
 #pragma once
 
 #ifdef __CUDACC__
@@ -21,8 +21,20 @@ constexpr u32 kMaxPrograms = 5;
 constexpr u32 kSlots = 4;       // in a ring
 constexpr u32 kShareBits = 24;  // a tree's share is a range of [0, 2^kShareBits]
 constexpr u64 kGrainBytes = 128;  // trees and chunks begin on cache lines
+constexpr u64 kMaxBytes = 0xfffffffffff;  // of one call: a post has 44 bits for them
+// Counters start just below 2^32, so that every job crosses that line in its first few steps.
+constexpr u64 kFirstCount = 0xfffffffd;
+constexpr u32 kNotes = 4;
+constexpr u32 kMaxThreads = 512;  // in a block
+constexpr u32 kMaxMembersPerGpu = 16;
+constexpr u32 kMaxCopies = 160;  // a kernel's arguments must fit in 4 KiB
 
-enum Collective : u32 { kAllReduce, kReduce, kBroadcast, kBarrier, kHostCall, kInvalid };
+// The table of collectives: every rank gives an input and gets the result, except as the masks say.
+// An agreement moves no data. It stands for any other call, by a label that the ranks compare.
+enum Collective : u32 { kAllReduce, kReduce, kBroadcast, kAgreement };
+constexpr u32 kOnlyRootGives = 1 << kBroadcast;
+constexpr u32 kOnlyRootGets = 1 << kReduce;
+
 enum Type : u32 { kFloat16, kBfloat16, kFloat32, kFloat64, kInt8, kUint8, kInt32, kInt64 };
 enum Op : u32 { kSum, kAvg, kProd, kMin, kMax };
 enum Outcome : u32 { kDone, kMismatch, kTimeout, kAborted };
@@ -34,6 +46,12 @@ struct Post {
   u64 words[2];
 };
 
+// The words behind an agreement's label, for the message of a mismatch.
+struct Note {
+  u64 label;
+  char words[376];
+};
+
 // A device's record in host memory, which every device and process of the job can read.
 struct Status {
   Post posts[2];
@@ -42,11 +60,14 @@ struct Status {
   u64 waited_ns;        // for other devices to arrive, over all calls
   u64 abort_from;       // the host's order to give up this call and later ones
   u64 outcome;
-  u64 awaited;  // after a timeout, one more than the rank at the end of a stalled link
+  u64 timeout_ns;  // of the call that failed
+  u64 awaited;     // after a timeout, one more than the rank at the end of a stalled link
   u64 heartbeat_ns;
   u64 attached;   // it may hold other ranks' GPU memory
-  u64 ready_for;  // a GPU that drives a display: the call that its host is waiting to launch
-  char note[384];
+  u64 knock;      // see cuda/gate.h
+  u64 ready_for;  // the call that waits at the gate
+  u64 padding[14];  // to a whole number of grains
+  Note notes[kNotes];
 };
 
 // One end of a tree edge, in one direction.
@@ -55,10 +76,9 @@ struct Link {
   Address watch;   // the flag that this end polls: slots filled for a source, slots freed for a target
   Address signal;  // the other end's `watch`
   u64 peer;
-  u64 upward;
   u64 restarts;  // the ring serves all of a lane's targets, so each call starts at its first slot
   u64 shift;     // ceil(log2(devices below the edge))
-  u64 below[kMaxDevices / 64];
+  u64 roots[kAgreement][kMaxDevices / 64];  // by collective, a bit for each root whose calls use the link
   u64 begun, signalled, seen;  // counters that only grow
 };
 
@@ -94,22 +114,54 @@ struct Member {
   Address status;
   Address peers;
   u64 shot_bytes;  // the largest one-shot message
-  u64 timeout_ns;
   u64 calls, failed, workers_done, waited_ns;
   Program programs[kMaxPrograms];
 };
 
+// A call, as one device runs it.
 struct Call {
-  u64 number;
-  u64 bytes;
   u32 collective, type, op, root;
+  u64 bytes;
+  u64 label;  // of an agreement, whose post has it in place of the bytes
+  u64 timeout_ns;
+  u64 number;
   Address input, output;
+};
+
+struct LaunchedMember {
+  Address member, input, output;
+};
+
+// The collective kernel's argument.
+struct Launch {
+  Call call;
+  u32 program;
+  u32 workers;  // blocks a member
+  LaunchedMember members[kMaxMembersPerGpu];
+};
+
+struct Copy {
+  Address source, target;
+  u64 bytes;
+};
+
+// The copy kernel's argument.
+struct Copies {
+  u64 blocks;  // a copy
+  Copy items[kMaxCopies];
 };
 
 template <class T>
 P2PTREE_INLINE T* at(Address address) {
   return reinterpret_cast<T*>(address);
 }
+
+// Otherwise the result is the root's input, copied.
+P2PTREE_INLINE bool combines(const Call& call) { return !(kOnlyRootGives >> call.collective & 1); }
+P2PTREE_INLINE bool gives(const Call& call, u32 rank) { return combines(call) || rank == call.root; }
+P2PTREE_INLINE bool gets(const Call& call, u32 rank) { return !(kOnlyRootGets >> call.collective & 1) || rank == call.root; }
+P2PTREE_INLINE bool gives_alone(const Call& call, u32 rank) { return !combines(call) && rank == call.root; }
+P2PTREE_INLINE bool writes_in_place(const Call& call, u32 rank) { return gets(call, rank) && !gives_alone(call, rank); }
 
 // Where the share that begins at `share` begins in a message. Both engines cut a message here.
 P2PTREE_INLINE u64 share_offset(u64 bytes, u64 share) {

@@ -1,22 +1,28 @@
 """A Communicator for the ranks of an mpi4py communicator, on one machine or many."""
 
 import os
-import secrets
-import time
-from collections.abc import Callable
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
+from types import NoneType
 from typing import Any, Literal
 
-import numpy as np
-
-from p2ptree.errors import InputError, MismatchError, PeerError
+from p2ptree.errors import InputError
 from p2ptree.planning.planner import whole_number
-from p2ptree.runtime import Communicator, arguments
-from p2ptree.runtime.cluster import Machines, machine_id, open_communicator
-from p2ptree.runtime.cluster.leaders import Bytes, Transfer, grace_s
-from p2ptree.runtime.cluster.machines import absence
-from p2ptree.runtime.wording import ranks_named
+from p2ptree.runtime import (
+    Bytes,
+    Communicator,
+    Delivery,
+    Endpoint,
+    Failure,
+    communicator_on,
+    exchange,
+    grace_s,
+    meet,
+    nap,
+    seconds,
+    wait_until,
+)
 
 try:
     from mpi4py import MPI
@@ -30,8 +36,14 @@ __all__ = ["communicator"]
 
 _HIGHEST_TAG, _ROLL_CALL_TAGS = 32767, 16384  # every MPI allows the first
 _ROLL_CALL = b"p2ptree: who is there?\n"  # its length tells it from a message of the script's
-_SPIN_S, _LONGEST_PAUSE_S = 0.001, 0.005
-_HELLO = np.dtype([("machine", "V16"), ("random", "V16"), ("bad_argument", "?")])
+# Open MPI's, Hydra's (MPICH and Intel MPI), MVAPICH's and Cray's. Slurm's is last: mpirun inherits it.
+_LOCAL_RANK_VARIABLES = (
+    "OMPI_COMM_WORLD_LOCAL_RANK",
+    "MPI_LOCALRANKID",
+    "MV2_COMM_WORLD_LOCAL_RANK",
+    "PALS_LOCAL_RANKID",
+    "SLURM_LOCALID",
+)
 
 # MPI cannot take back a collective or a send, and may touch their buffers until it ends.
 _unfinished: list[object] = []
@@ -49,31 +61,30 @@ def communicator(
         raise InputError(f"comm is {comm!r}; pass an mpi4py intracommunicator, such as MPI.COMM_WORLD")
     timeout_s, problem = 600.0, None
     try:
-        timeout_s = arguments.seconds(timeout)
+        timeout_s = seconds(timeout)
         gpu = None if device is None or device == "local" else whole_number(device, "device")
     except InputError as error:
         problem = error  # raised once the others have heard of it
 
     tag = _fresh_tag(comm)
-    hello = np.array([(machine_id(), secrets.token_bytes(16), problem is not None)], _HELLO)
-    hellos = np.empty(comm.size, _HELLO)
-    _await_everyone(
-        comm.Iallgather(hello.view(np.uint8), hellos.view(np.uint8)), comm, tag, timeout_s, [hello, hellos]
-    )
-    machines = Machines([machine.tobytes() for machine in hellos["machine"]], comm.rank)
-    culprits = np.flatnonzero(hellos["bad_argument"]).tolist()
-    if culprits:
-        raise problem or MismatchError(f"{ranks_named(culprits)} passed a bad device or timeout")
+    machines = meet(_Allgather(comm, tag, timeout_s), comm.rank, timeout_s, problem)
     if device == "local":
-        gpu = machines.local_rank % _gpu_count()
-    name = hellos["random"][0].tobytes().hex()
+        gpu = _local_rank(machines.local_rank) % _gpu_count()
     network = None
     if machines.others:
         # Only now that all are here: Open MPI can confuse an unfinished Idup with the next attempt's.
-        own, duplication = comm.Idup()
-        _await_everyone(duplication, comm, tag, timeout_s, [own])
-        network = _MpiNetwork(own, machines) if machines.local_rank == 0 else None
-    return open_communicator(name, machines, lambda: network, gpu, timeout_s)
+        exchange(duplication := _Duplication(comm, tag, timeout_s), None, NoneType, timeout_s)
+        if machines.local_rank == 0:
+            network = _MpiNetwork(duplication.copy, machines.leaders)
+        else:
+            duplication.copy.Free()
+    return communicator_on(Endpoint(machines.name, machines, gpu, timeout_s, network))
+
+
+def _local_rank(within_comm: int) -> int:
+    """The launcher's, if it gives one. Each part of a split communicator counts its own ranks from 0."""
+    settings = (os.environ.get(name, "") for name in _LOCAL_RANK_VARIABLES)
+    return next((int(setting) for setting in settings if setting.isdecimal()), within_comm)
 
 
 @cache
@@ -98,60 +109,73 @@ def _gpu_count() -> int:
         return 1
 
 
-def _await_everyone(
-    request: MPI.Request, comm: MPI.Intracomm, tag: int, timeout_s: float, buffers: object
-) -> None:
-    """A collective cannot say whom it lacks, so the first rank to lose patience calls the roll."""
-    held = (request, buffers)
-    _unfinished.append(held)
-    present = {comm.rank}
+class _Allgather:
+    """A transport. A collective cannot say whom it lacks, so the first rank to give up calls the roll."""
 
-    def count_present() -> int:
-        status = MPI.Status()
-        for rank in set(range(comm.size)) - present if comm.Iprobe(MPI.ANY_SOURCE, tag) else ():
-            if comm.Iprobe(rank, tag, status) and status.count == len(_ROLL_CALL):
-                comm.Recv(bytearray(status.count), rank, tag)
-                present.add(rank)
-        return len(present)
+    def __init__(self, comm: MPI.Intracomm, tag: int, timeout_s: float) -> None:
+        self.numbers: Sequence[int] = range(comm.size)
+        self._comm, self._tag, self._timeout_s = comm, tag, timeout_s
+        self._present = {comm.rank}
 
-    _poll(lambda: count_present() > 1 or request.Test(), timeout_s)
-    if not request and count_present() == 1:
-        _unfinished[:] = [other for other in _unfinished if other is not held]
-        return
-    _unfinished.extend(comm.Isend(_ROLL_CALL, rank, tag) for rank in range(comm.size) if rank != comm.rank)
-    _poll(lambda: count_present() == comm.size, grace_s(timeout_s))
-    if absent := sorted(set(range(comm.size)) - present):
-        raise absence(absent, timeout_s)
-    raise PeerError(f"a rank joined after the others had waited {timeout_s:g} s; raise the timeout")
+    def offer(self, data: bytes) -> None:
+        self._own, self._all = data, bytearray(data * self._comm.size)
+        _unfinished.append(self)
+        self._request = self._start()
+
+    def _start(self) -> MPI.Request:
+        return self._comm.Iallgather(self._own, self._all)
+
+    def has_ended(self) -> bool:
+        return self._count_present() > 1 or self._request.Test()
+
+    def rest(self, waited_s: float) -> None:
+        nap(waited_s)
+
+    def collected(self) -> Sequence[bytes | None]:
+        comm, length = self._comm, len(self._own)
+        if not self._request and self._count_present() == 1:
+            _unfinished.remove(self)
+            return [bytes(self._all[rank * length : (rank + 1) * length]) for rank in self.numbers]
+        _unfinished.extend(
+            comm.Isend(_ROLL_CALL, rank, self._tag) for rank in self.numbers if rank != comm.rank
+        )
+        if wait_until(lambda: self._count_present() == comm.size, grace_s(self._timeout_s)):
+            raise Failure(
+                "absent", (), ". It came a moment later; raise the timeout", self._timeout_s
+            ).error()
+        return [self._own if rank in self._present else None for rank in self.numbers]
+
+    def _count_present(self) -> int:
+        comm, status = self._comm, MPI.Status()
+        for rank in set(self.numbers) - self._present if comm.Iprobe(MPI.ANY_SOURCE, self._tag) else ():
+            if comm.Iprobe(rank, self._tag, status) and status.count == len(_ROLL_CALL):
+                comm.Recv(bytearray(status.count), rank, self._tag)
+                self._present.add(rank)
+        return len(self._present)
 
 
-def _poll(done: Callable[[], bool], at_most_s: float) -> None:
-    started = time.monotonic()
-    while not done() and (waited_s := time.monotonic() - started) < at_most_s:
-        _pause(waited_s)
+class _Duplication(_Allgather):
+    """Moves no record, but waits in the same way for a copy of the communicator."""
 
-
-def _pause(waited_s: float) -> None:
-    if waited_s < _SPIN_S:
-        os.sched_yield()
-    else:
-        time.sleep(min(waited_s / 50, _LONGEST_PAUSE_S))
+    def _start(self) -> MPI.Request:
+        self.copy, request = self._comm.Idup()
+        return request
 
 
 class _MpiNetwork:
     """Bytes only, so that MPI need know neither float16 nor bfloat16. Blocking calls have no timeout."""
 
-    def __init__(self, comm: MPI.Intracomm, machines: Machines) -> None:
-        self._comm, self._leaders = comm, machines.leaders
+    def __init__(self, comm: MPI.Intracomm, leaders: Sequence[int]) -> None:
+        self._comm, self._leaders = comm, leaders
         self._requests: list[tuple[MPI.Request, Bytes, bool]] = []  # with whether it is a receive
 
-    def send(self, data: Bytes, machine: int, tag: int) -> Transfer:
+    def send(self, data: Bytes, machine: int, tag: int) -> Delivery:
         return self._start(self._comm.Isend, data, machine, tag, receives=False)
 
-    def receive(self, data: Bytes, machine: int, tag: int) -> Transfer:
+    def receive(self, data: Bytes, machine: int, tag: int) -> Delivery:
         return self._start(self._comm.Irecv, data, machine, tag, receives=True)
 
-    def _start(self, start: Any, data: Bytes, machine: int, tag: int, receives: bool) -> Transfer:
+    def _start(self, start: Any, data: Bytes, machine: int, tag: int, receives: bool) -> Delivery:
         request: MPI.Request | None = None
         if not MPI.Is_finalized():  # a script may finalize MPI, and leave the closing to its exit
             with suppress(MPI.Exception):
@@ -166,10 +190,10 @@ class _MpiNetwork:
 
         return ended
 
-    def pause(self, waited_s: float) -> None:
-        _pause(waited_s)
+    def rest(self, waited_s: float) -> None:
+        nap(waited_s)
 
-    def close(self) -> None:
+    def close(self, drained: bool) -> None:
         if MPI.Is_finalized():
             return
         for request, data, receives in self._requests:
@@ -177,5 +201,6 @@ class _MpiNetwork:
                 request.Cancel()
             if not request.Test():
                 _unfinished.append((request, data))
-        # The copy of the communicator stays: once freed, a late message could reach its successor.
         self._requests = []
+        if drained:  # otherwise a late message could reach the communicator that takes this one's place
+            self._comm.Free()

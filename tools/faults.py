@@ -144,7 +144,7 @@ def main() -> int:
     parser.add_argument("--gpus", action="store_true", help="give rank i GPU i")
     options = parser.parse_args()
     if options.gpus:
-        __import__("p2ptree.runtime.cuda.placement")
+        __import__("p2ptree.runtime.engines.cuda.placement")
     choices, failures, delays, unjoined = random.Random(options.seed), 0, [], 0
     for _ in range(options.kills):
         size, at_opening = choices.randint(2, options.most_ranks), choices.random() < 0.3

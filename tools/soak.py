@@ -20,7 +20,8 @@ from typing import Any
 import numpy as np
 
 import p2ptree
-from p2ptree.runtime.tables import TYPE_NAMES, dtype_of
+from p2ptree.runtime.calls.views import dtype_of
+from p2ptree.runtime.tables import TYPE_NAMES
 
 TYPES = list(map(dtype_of, range(len(TYPE_NAMES))))
 SIZE = 3

@@ -27,9 +27,8 @@ def record_allreduces(ledger: Path) -> None:
     import torch
     import torch.distributed as dist
 
-    from p2ptree.runtime import Communicator
-    from p2ptree.runtime.tables import TYPE_NAMES
-    from p2ptree.torch.group import Group
+    from p2ptree.runtime import ALL_REDUCE, TYPE_NAMES, Endpoint
+    from p2ptree.torch.group import P2ptreeGroup
 
     ours = {getattr(dist.ReduceOp, name) for name in ("SUM", "AVG", "PRODUCT", "MIN", "MAX")}
     counts: Counter[str] = Counter()
@@ -48,9 +47,12 @@ def record_allreduces(ledger: Path) -> None:
         types = all(str(t.dtype).removeprefix("torch.") in TYPE_NAMES and not t.is_sparse for t in tensors)
         return "supported" if types and (opts is None or opts.reduceOp.op in ours) else "unsupported"
 
-    counting(Communicator, "all_reduce", lambda *arguments: "by p2ptree")
+    counting(
+        Endpoint, "collective", lambda _, kind, *rest: "by p2ptree" if kind == ALL_REDUCE else "other calls"
+    )
+    counting(Endpoint, "all_reduce_many", lambda *arguments: "by p2ptree")
     for name in ("allreduce", "allreduce_coalesced"):
-        counting(Group, name, kind_of_call)
+        counting(P2ptreeGroup, name, kind_of_call)
     plain_gloo_groups = set()
     make_group, destroy = dist.distributed_c10d._new_process_group_helper, dist.destroy_process_group
 

@@ -2,30 +2,14 @@
 
 #include <cstring>
 
-#ifdef __x86_64__
-#include <xmmintrin.h>
-#endif
-
 namespace p2ptree {
 namespace {
 
 #ifdef __x86_64__
 // Every processor with AVX2 has F16C too.
 const auto loop_for = __builtin_cpu_supports("avx2") ? avx2::loop_for : portable::loop_for;
-
-// A thread may have been told to flush subnormals (torch.set_flush_denormal), and its peers not.
-class ExactFloats {
- public:
-  ExactFloats() { if (saved_ & kModes) _mm_setcsr(saved_ & ~kModes); }
-  ~ExactFloats() { if (saved_ & kModes) _mm_setcsr(saved_); }
-
- private:
-  static constexpr u32 kModes = 0xe040;  // flush to zero, rounding, denormals are zero
-  const u32 saved_ = _mm_getcsr();
-};
 #else
 const auto loop_for = portable::loop_for;
-struct ExactFloats {};
 #endif
 
 }  // namespace

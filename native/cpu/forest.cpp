@@ -49,7 +49,7 @@ void sum_piece(const Call& call, const Arrays& arrays, const std::vector<Branch>
 }  // namespace
 
 void Forest::run(const Call& call, const Arrays& arrays, u64 begin, u64 end) const {
-  if (call.collective == kBroadcast) {
+  if (!combines(call)) {
     for (u64 offset = begin; offset < end; offset += kCopyBytes) {
       const char* source = arrays.inputs[call.root] + offset;
       char* targets[kMaxDevices];

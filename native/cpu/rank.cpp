@@ -1,5 +1,7 @@
 #include "rank.h"
 
+#include <sys/mman.h>
+
 #include <cstring>
 
 #include "combine.h"
@@ -54,8 +56,18 @@ class Mover : public Waiter {
   bool busy_ = false;
 };
 
-bool writes(const Call& call, u32 rank) {
-  return call.collective == kAllReduce || (rank == call.root) == (call.collective == kReduce);
+// A peer can be stopped between any check and its next load or store, so no flag keeps it off a shared
+// array. Instead the owner moves to private pages at the same addresses, and leaves it the old ones.
+void make_private(Address array, u64 bytes) {
+  const u64 page = sysconf(_SC_PAGESIZE), end = (array + bytes + page - 1) / page * page;
+  std::vector<char> kept(256 * page);
+  for (Address begin = array / page * page; begin < end; begin += kept.size()) {
+    const u64 length = std::min<u64>(kept.size(), end - begin);
+    std::memcpy(kept.data(), at<char>(begin), length);
+    if (mmap(at<char>(begin), length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) == MAP_FAILED)
+      throw std::bad_alloc();
+    std::memcpy(at<char>(begin), kept.data(), length);
+  }
 }
 
 }  // namespace
@@ -82,9 +94,9 @@ Outcome Rank::conclude(const Call& call, Outcome outcome) {
   return outcome;
 }
 
-Outcome Rank::barrier(const Lookout& lookout) {
+Outcome Rank::barrier(u64 timeout_ns, const Lookout& lookout) {
   Call call = {};
-  call.collective = kBarrier;
+  call.collective = kAgreement, call.timeout_ns = timeout_ns;
   post(call);
   return conclude(call, run_lanes(call, nullptr, lookout));
 }
@@ -93,7 +105,7 @@ Outcome Rank::barrier(const Lookout& lookout) {
 Outcome Rank::run_one_shot(Call& call, const Forest& forest, const Lookout& lookout) {
   const u64 buffer = ((member_.calls + 1) & 1) * member_.shot_bytes;
   const Peer* peers = at<Peer>(member_.peers);
-  if (call.collective != kBroadcast || member_.rank == call.root)
+  if (gives(call, member_.rank))
     std::memcpy(at<char>(peers[member_.rank].shot_in + buffer), at<char>(call.input), call.bytes);
   post(call);
   const Outcome outcome = run_lanes(call, nullptr, lookout);
@@ -123,7 +135,7 @@ void Rank::run_in_place(const Call& call, const Forest& forest, const Location& 
     const u64 offset = status_of(rank).locations[call.number & 1][1];
     char* array = at<char>(location.first_part + rank * location.part_bytes + offset);
     arrays.inputs[rank] = array;
-    arrays.outputs[rank] = writes(call, rank) ? array : nullptr;
+    arrays.outputs[rank] = writes_in_place(call, rank) ? array : nullptr;
   }
   forest.run(call, arrays, part_offset(call.bytes, member_.rank, member_.size),
              part_offset(call.bytes, member_.rank + 1, member_.size));
@@ -131,9 +143,19 @@ void Rank::run_in_place(const Call& call, const Forest& forest, const Location& 
 
 Outcome Rank::run(Call call, const Location& location, const Lookout& lookout) {
   const u32 rung = ladder_.rung_for(call.bytes);
-  const Program& program = member_.programs[rung];
-  if (call.bytes && program.order) return conclude(call, run_one_shot(call, forests_[rung], lookout));
+  if (call.bytes && member_.programs[rung].order) return conclude(call, run_one_shot(call, forests_[rung], lookout));
+  Outcome outcome;
+  try {
+    outcome = run_large(call, rung, location, lookout);
+  } catch (const std::exception&) {
+    if (location.segment) make_private(call.input, call.bytes);
+    throw;
+  }
+  if (location.segment && outcome > kMismatch) make_private(call.input, call.bytes);
+  return outcome;
+}
 
+Outcome Rank::run_large(Call& call, u32 rung, const Location& location, const Lookout& lookout) {
   u64* posted_location = status_of(member_.rank).locations[(member_.calls + 1) & 1];
   posted_location[0] = location.segment, posted_location[1] = location.offset;
   const bool exchanges = call.bytes && call.collective == kAllReduce && !location.segment;
@@ -150,15 +172,15 @@ Outcome Rank::run(Call call, const Location& location, const Lookout& lookout) {
       }
       run_in_place(call, forests_[rung], location);
       conclude(call, kDone);
-      return barrier(lookout);
+      return barrier(call.timeout_ns, lookout);
     }
   }
-  return conclude(call, run_lanes(call, &program, lookout));
+  return conclude(call, run_lanes(call, &member_.programs[rung], lookout));
 }
 
 // After the first barrier nobody is pushing, and before the second nobody starts again.
-Outcome Rank::recover(const Lookout& lookout) {
-  if (const Outcome outcome = barrier(lookout)) return outcome;
+Outcome Rank::recover(u64 timeout_ns, const Lookout& lookout) {
+  if (const Outcome outcome = barrier(timeout_ns, lookout)) return outcome;
   for (const Program& program : member_.programs) {
     for (u64 l = 0; program.lanes && l < at<u64>(program.first_lanes)[1]; ++l) {
       const Lane& lane = at<Lane>(program.lanes)[l];
@@ -171,15 +193,11 @@ Outcome Rank::recover(const Lookout& lookout) {
       }
     }
   }
-  return barrier(lookout);
+  return barrier(timeout_ns, lookout);
 }
 
 void Rank::add_segment(u64 segment, Address first_part, u64 part_bytes) {
   segments_[first_part + member_.rank * part_bytes] = {segment, 0, first_part, part_bytes};
-}
-
-void Rank::remove_segment(Address first_part, u64 part_bytes) {
-  segments_.erase(first_part + member_.rank * part_bytes);
 }
 
 Location Rank::locate(Address array, u64 bytes) const {

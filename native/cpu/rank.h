@@ -29,14 +29,15 @@ class Rank {
       : member_(*at<Member>(member)), bell_(*at<Bell>(bell)), ladder_(std::move(ladder)),
         forests_(std::move(forests)), exchange_(exchange), crowded_(crowded) {}
 
+  // Once it has failed or thrown, no peer reaches the call's array.
   Outcome run(Call call, const Location& location, const Lookout& lookout);
 
   // After a mismatch, which all ranks see, empties the rings of what was pushed before it was known.
-  Outcome recover(const Lookout& lookout);
+  Outcome recover(u64 timeout_ns, const Lookout& lookout);
 
   // A segment is one part for each rank, end to end. These three must not run at the same time.
   void add_segment(u64 segment, Address first_part, u64 part_bytes);
-  void remove_segment(Address first_part, u64 part_bytes);
+  void remove_segment(Address own_part) { segments_.erase(own_part); }
   Location locate(Address array, u64 bytes) const;
 
  private:
@@ -44,7 +45,8 @@ class Rank {
   void post(Call& call);
   Outcome run_lanes(const Call& call, const Program* program, const Lookout& lookout);
   Outcome conclude(const Call& call, Outcome outcome);
-  Outcome barrier(const Lookout& lookout);
+  Outcome barrier(u64 timeout_ns, const Lookout& lookout);
+  Outcome run_large(Call& call, u32 rung, const Location& location, const Lookout& lookout);
   Outcome run_one_shot(Call& call, const Forest& forest, const Lookout& lookout);
   bool all_in_segment(const Call& call, u64 segment) const;
   void run_in_place(const Call& call, const Forest& forest, const Location& location) const;

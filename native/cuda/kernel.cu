@@ -1,30 +1,7 @@
 // The kernels: a collective, and the copy that fuses small arrays into one message.
-// p2ptree/runtime/cuda/kernel.py mirrors their arguments.
 #include "one_shot.cuh"
 
 namespace p2ptree {
-
-constexpr u32 kMaxThreads = 512;
-constexpr u32 kMaxMembersPerGpu = 16;
-constexpr u32 kMaxCopies = 160;  // a kernel's arguments must fit in 4 KiB
-
-struct Launch {
-  u64 bytes;
-  u32 collective, type, op, root;
-  u32 program;
-  u32 workers;  // blocks a member
-  struct {
-    Address member, input, output;
-  } members[kMaxMembersPerGpu];
-};
-
-struct Copies {
-  u64 blocks;  // an item
-  struct {
-    Address from, to;
-    u64 bytes;
-  } items[kMaxCopies];
-};
 
 // The first warp of each block ends here, and the last to do so closes the call. The number lives on
 // the device, so that a replayed graph goes on counting.
@@ -42,6 +19,8 @@ P2PTREE_INLINE void conclude(Member& member, const Call& call, u32 workers) {
 P2PTREE_INLINE void fail(Member& member, const Call& call, Outcome outcome) {
   if (outcome == kDone) return;
   Warp::store_relaxed(&member.failed, call.number);
+  Warp::store_relaxed(&at<Status>(member.status)->timeout_ns, call.timeout_ns);
+  Warp::release_fence();  // the host reads the rest once it sees an outcome
   Warp::store_relaxed(&at<Status>(member.status)->outcome, outcome);
   Warp::release_fence();  // the last block sees `failed` before it would report the call finished
 }
@@ -80,8 +59,8 @@ extern "C" __global__ void __launch_bounds__(kMaxThreads) p2ptree_collective(con
   const Program program = member.programs[launch.program];
   __syncthreads();
   if (failed_call && failed_call <= last_call) return;  // an earlier call failed
-  const Call call = {last_call + 1, launch.bytes, launch.collective, launch.type, launch.op, launch.root,
-                     launch.members[index].input, launch.members[index].output};
+  Call call = launch.call;
+  call.number = last_call + 1, call.input = launch.members[index].input, call.output = launch.members[index].output;
 
   const bool directs = threadIdx.x < kWarpSize;
   const OneShot one_shot(member, call, worker * blockDim.x + threadIdx.x, launch.workers * blockDim.x);
@@ -101,7 +80,7 @@ extern "C" __global__ void __launch_bounds__(kMaxThreads) p2ptree_collective(con
 
 extern "C" __global__ void __launch_bounds__(kMaxThreads) p2ptree_copy(const Copies copies) {
   const u32 blocks = copies.blocks, index = blockIdx.x / blocks;
-  const Address from = copies.items[index].from, to = copies.items[index].to;
+  const Address from = copies.items[index].source, to = copies.items[index].target;
   const u32 bytes = copies.items[index].bytes, stride = blocks * blockDim.x * kPackBytes;
   for (u32 offset = (blockIdx.x % blocks * blockDim.x + threadIdx.x) * kPackBytes; offset < bytes; offset += stride)
     store_user(to + offset, bytes - offset, load_user(from + offset, bytes - offset));

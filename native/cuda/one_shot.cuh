@@ -40,10 +40,10 @@ class OneShot {
 
   P2PTREE_INLINE Outcome collect(const u64* order) const {
     if (!call_.output) return kDone;
-    const bool copies = call_.collective == kBroadcast || member_.size == 1;
+    const bool copies = !combines(call_) || member_.size == 1;
     for (u32 offset = first_; offset < call_.bytes; offset += stride_) {
       Pack packs[1];
-      Outcome outcome = fetch(call_.collective == kBroadcast ? call_.root : order[0], offset, packs[0]);
+      Outcome outcome = fetch(combines(call_) ? order[0] : call_.root, offset, packs[0]);
       if (!copies) {
         Sum<1> sum(call_, packs);
 #pragma unroll 1
@@ -73,10 +73,7 @@ class OneShot {
  private:
   P2PTREE_INLINE const Peer& peer(u32 rank) const { return at<Peer>(member_.peers)[rank]; }
 
-  P2PTREE_INLINE bool sends(u32 from, u32 to) const {
-    if (from == to) return false;
-    return call_.collective == kReduce ? to == call_.root : call_.collective != kBroadcast || from == call_.root;
-  }
+  P2PTREE_INLINE bool sends(u32 from, u32 to) const { return from != to && gives(call_, from) && gets(call_, to); }
 
   // A pack's halves lie in two planes, so that each of a warp's stores is contiguous.
   P2PTREE_INLINE Address line(Address buffers, u32 offset, u32 half) const {
@@ -94,10 +91,10 @@ class OneShot {
       return kDone;
     }
     const Address buffers = peer(rank).shot_in;
-    Patience patience(member_, call_);
+    WaitLimit limit(member_, call_);
     while (!(load_stamped(line(buffers, offset, 0), pack.words[0], pack.words[1], call_.number) &
              load_stamped(line(buffers, offset, 1), pack.words[2], pack.words[3], call_.number))) {
-      if (const Outcome outcome = patience.spend()) {
+      if (const Outcome outcome = limit.check()) {
         Warp::store_relaxed(&at<Status>(member_.status)->awaited, rank + 1);
         return outcome;
       }

@@ -32,12 +32,12 @@ P2PTREE_INLINE void await(u32 step) {
 }
 
 // Bounds one thread's wait.
-class Patience {
+class WaitLimit {
  public:
-  P2PTREE_INLINE Patience(const Member& member, const Call& call) : member_(member), call_(call) {}
+  P2PTREE_INLINE WaitLimit(const Member& member, const Call& call) : member_(member), call_(call) {}
   P2PTREE_INLINE void reset() { polls_ = 0; }
 
-  P2PTREE_INLINE Outcome spend() {
+  P2PTREE_INLINE Outcome check() {
     if (polls_++ == 0) since_ns_ = Warp::now_ns();
     return polls_ % kPollsPerLook ? kDone : overdue<Warp>(member_, call_, since_ns_);
   }
@@ -52,13 +52,13 @@ class Patience {
 class Dispatcher {
  public:
   P2PTREE_INLINE Dispatcher(const Member& member, const Call& call, Step* steps)
-      : patience_(member, call), steps_(steps), started_ns_(Warp::now_ns()) {}
+      : limit_(member, call), steps_(steps), started_ns_(Warp::now_ns()) {}
 
   P2PTREE_INLINE bool busy() const { return begun_ != moved_; }
   P2PTREE_INLINE bool has_room() const { return begun_ - moved_ < kStepsInFlight; }
   P2PTREE_INLINE Step& next() { return steps_[begun_ % kStepsInFlight]; }
   P2PTREE_INLINE void start() { arrive<kBegunBarriers>(begun_++); }
-  P2PTREE_INLINE void signalled() { patience_.reset(); }
+  P2PTREE_INLINE void signalled() { limit_.reset(); }
   P2PTREE_INLINE u64 waited_ns() const { return waited_ns_; }
 
   P2PTREE_INLINE const Step& await_oldest() {
@@ -67,12 +67,12 @@ class Dispatcher {
   }
 
   P2PTREE_INLINE void all_arrived() {
-    patience_.reset();
+    limit_.reset();
     waited_ns_ = Warp::now_ns() - started_ns_;
   }
 
   P2PTREE_INLINE Outcome idle() {
-    return Outcome(__shfl_sync(kWholeWarp, threadIdx.x == 0 ? patience_.spend() : kDone, 0));
+    return Outcome(__shfl_sync(kWholeWarp, threadIdx.x == 0 ? limit_.check() : kDone, 0));
   }
 
   // An empty step sends the other warps home.
@@ -82,7 +82,7 @@ class Dispatcher {
   }
 
  private:
-  Patience patience_;
+  WaitLimit limit_;
   Step* steps_;
   u32 begun_ = 0, moved_ = 0;
   u64 started_ns_, waited_ns_ = 0;

@@ -33,7 +33,7 @@ class Export(NamedTuple):
 def gpu_trials(gpus: Sequence[Gpu], root: Path, timeout_s: float) -> Iterator[object]:
     """Copies data to each GPU and back, and reads its PCIe link meanwhile."""
     yield LOADING_CUPY
-    import p2ptree.runtime.cuda.memory  # noqa: F401
+    import p2ptree.runtime.gpu.memory  # noqa: F401
 
     with Nvml() as nvml:
         for gpu in gpus:
@@ -47,7 +47,7 @@ def gpu_trials(gpus: Sequence[Gpu], root: Path, timeout_s: float) -> Iterator[ob
 
 
 def _under_load(nvml: Nvml, gpu: Gpu, root: Path, longest_s: float) -> LinkReading:
-    from p2ptree.runtime.cuda.memory import DeviceMemory
+    from p2ptree.runtime.gpu.memory import DeviceMemory
 
     handle = None if gpu.smi_index is None else nvml.call("nvmlDeviceGetHandleByIndex", gpu.smi_index).value
     memory, pattern = DeviceMemory(gpu.index, _COPY_BYTES), secrets.token_bytes(_COPY_BYTES)
@@ -72,8 +72,8 @@ def _under_load(nvml: Nvml, gpu: Gpu, root: Path, longest_s: float) -> LinkReadi
 
 def pair_trials(pairs: Sequence[tuple[int, int]], timeout_s: float) -> Iterator[object]:
     yield LOADING_CUPY
-    from p2ptree.runtime.cuda.kernel import kernels_on
-    from p2ptree.runtime.proof import prove_pair
+    from p2ptree.runtime.engines.cuda.trial import prove_pair
+    from p2ptree.runtime.gpu.kernel import kernels_on
 
     for gpu in sorted({gpu for pair in pairs for gpu in pair}):
         yield Step("loading", f"compiling the kernel for GPU {gpu}")
@@ -97,7 +97,7 @@ def export_memory(gpu: int) -> Iterator[object]:
     yield LOADING_CUPY
     from cupy.cuda import Device, runtime
 
-    from p2ptree.runtime.cuda.memory import DeviceMemory
+    from p2ptree.runtime.gpu.memory import DeviceMemory
 
     yield Step("ipc", f"exporting memory of GPU {gpu}", (gpu,))
     memory, contents = DeviceMemory(gpu, _COPY_BYTES), secrets.token_bytes(4096)

@@ -1,19 +1,18 @@
 """Collectives among the devices of one process."""
 
-import os
-import threading
-from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from types import TracebackType
 from typing import Any, Self
 
 from p2ptree.errors import InputError
 from p2ptree.planning import Plan
-from p2ptree.runtime import arguments, averaging, lifetime
-from p2ptree.runtime.engines import Engines, Request
-from p2ptree.runtime.messages import send
-from p2ptree.runtime.tables import ALL_REDUCE, AVG, BROADCAST, REDUCE, SUM
-from p2ptree.runtime.views import View, view_of
+from p2ptree.runtime.calls import arguments, averaging
+from p2ptree.runtime.engine_cache import EngineCache
+from p2ptree.runtime.engines.options import Options
+from p2ptree.runtime.membership import lifetime
+from p2ptree.runtime.membership.forking import on_fork
+from p2ptree.runtime.schedules.ladders import plan_for
+from p2ptree.runtime.tables import ALL_REDUCE, BROADCAST, REDUCE
 from p2ptree.topology import Topology
 
 _KEPT_REDUCERS = 8
@@ -40,7 +39,7 @@ class Reducer:
         plan: Plan | None = None,
         verify: bool = True,
     ) -> None:
-        self._engines = Engines(Request.checked(topology, devices, algorithm, timeout, plan, verify))
+        self._engines = EngineCache(Options.checked(topology, devices, algorithm, timeout, plan, verify))
         lifetime.keep(self, self._engines)
 
     def all_reduce(
@@ -51,8 +50,7 @@ class Reducer:
         streams: Sequence[Any] | None = None,
     ) -> None:
         """Every array, or every array of `out`, becomes the sum, avg, prod, min or max of all."""
-        if streams is not None or not self._engines.try_all_reduce(arrays, op, out):
-            self._call(ALL_REDUCE, arrays, arguments.op_code(op), 0, out, streams)
+        self._engines.collective(ALL_REDUCE, arrays, op, 0, out, streams)
 
     def reduce(
         self,
@@ -64,8 +62,7 @@ class Reducer:
         root: int = 0,
     ) -> None:
         """Like `all_reduce`, but only `arrays[root]`, or `out[root]`, is written."""
-        if not (out is streams is None and self._engines.try_in_place(REDUCE, arrays, op, root)):
-            self._call(REDUCE, arrays, arguments.op_code(op), root, out, streams)
+        self._engines.collective(REDUCE, arrays, op, root, out, streams)
 
     def broadcast(
         self,
@@ -75,8 +72,7 @@ class Reducer:
         streams: Sequence[Any] | None = None,
     ) -> None:
         """Every array, or every array of `out`, becomes a copy of `arrays[root]`."""
-        if not (out is streams is None and self._engines.try_in_place(BROADCAST, arrays, "sum", root)):
-            self._call(BROADCAST, arrays, SUM, root, out, streams)
+        self._engines.collective(BROADCAST, arrays, "sum", root, out, streams)
 
     def average(self, lists: Sequence[Sequence[Any]]) -> list[list[Any]]:
         """Averages each position of the devices' lists, in place, and returns the lists.
@@ -84,31 +80,25 @@ class Reducer:
         None counts as zeros and is replaced by the average, unless every device has None there.
         """
         lists = arguments.one_each(lists, self._engines.device_count, "lists")
-        names = [
-            f"lists[{index}]" for index in range(arguments.device_count(len(lists), "the number of lists"))
-        ]
-        views = [averaging.views_of(arrays, name) for arrays, name in zip(lists, names, strict=True)]
-        averaging.check_apart(views, names)
+        arguments.device_count(len(lists), "the number of lists")
+        views = [averaging.views_of(arrays, f"lists[{index}]") for index, arrays in enumerate(lists)]
+        averaging.check_apart(views)
         entries = averaging.merge_entries(list(map(averaging.entries_of, views)), "lists[{}]", InputError)
-        with self._engines.turn():
+        with self._engines:
             gpus = [next((view.gpu for view in own if view and view.gpu is not None), None) for own in views]
             if any(entry and entry.on_gpu for entry in entries):
                 gpus = list(self._engines.gpus_for(gpus))
-                self._engines.engine_for(gpus)  # refuses misplaced arrays before any is written
+                self._engines.engine_for(tuple(gpus))  # refuses misplaced arrays before any is written
             complete = [
                 averaging.fill_in(arrays, own, entries, gpu)
                 for arrays, own, gpu in zip(lists, views, gpus, strict=True)
             ]
-            averaging.average(
-                views, lambda messages, streams: self._run(ALL_REDUCE, AVG, 0, messages, messages, streams)
-            )
+            averaging.average(views, self._engines.run)
         return complete
 
     def plan_for(self, nbytes: int | None = None) -> Plan:
         """The plan for a message of that size (None: a large one) among the arrays of the latest call."""
-        *smaller, last = self._engines.latest_ladder()
-        fitting = (rung for rung in smaller if nbytes is not None and nbytes <= (rung.max_nbytes or 0))
-        return next(fitting, last).plan
+        return plan_for(self._engines.latest_ladder(), nbytes)
 
     def synchronize(self) -> None:
         """Waits for the GPUs, and raises what went wrong there."""
@@ -126,93 +116,21 @@ class Reducer:
     ) -> None:
         lifetime.release(self._engines, abandon=kind is KeyboardInterrupt)
 
-    def _call(self, collective: int, arrays: Any, op: int, root: int, out: Any, streams: Any) -> None:
-        arrays = arguments.one_each(arrays, self._engines.device_count, "arrays")
-        count = arguments.device_count(len(arrays), "the number of arrays")
-        root = arguments.number_below(root, count, "root, a position in arrays,")
-        inputs = [view_of(array, "arrays", index) for index, array in enumerate(arrays)]
-        outputs = _outputs(collective, root, inputs, out)
-        streams = [None] * count if streams is None else arguments.one_each(streams, count, "streams")
-        with self._engines.turn():
-            self._run(collective, op, root, inputs, outputs, streams)
 
-    def _run(
-        self,
-        collective: int,
-        op: int,
-        root: int,
-        inputs: Sequence[View],
-        outputs: Sequence[View | None],
-        streams: Sequence[Any],
-    ) -> None:
-        engine = self._engines.engine_for([view.gpu for view in inputs])
-        call = (collective, inputs[0].nbytes, inputs[0].type, op, root)
-        send(engine.run, call, inputs, outputs, engine.streams_for(inputs, streams))
-
-
-def _outputs(collective: int, root: int, inputs: list[View], out: Any) -> list[View | None]:
-    """The array that each device writes, if any. Checks all of the call's arrays against each other."""
-    first = inputs[0]
-    arguments.check_size(first, "arrays[0]")
-    for index, view in enumerate(inputs):
-        if (view.type, view.nbytes, view.gpu is None) != (first.type, first.nbytes, first.gpu is None):
-            arguments.check_alike(view, f"arrays[{index}]", first, "arrays[0]")
-
-    name = "arrays" if out is None else "out"
-    if out is None:
-        outputs = [view if arguments.writes(collective, i, root) else None for i, view in enumerate(inputs)]
-    else:
-        out = arguments.one_each(out, len(inputs), "out")
-        outputs = [
-            None if collective == REDUCE and i != root else _output(out[i], view, i)
-            for i, view in enumerate(inputs)
-        ]
-    for index, output in enumerate(outputs):
-        if output and not (output.writable and output.contiguous):
-            arguments.check_writable(output, f"{name}[{index}]")
-
-    only_read = [view for view, output in zip(inputs, outputs, strict=True) if view is not output]
-    if overlap := arguments.first_overlap([output for output in outputs if output], only_read):
-        a, b = (f"arrays[{inputs.index(v)}]" if v in inputs else f"out[{outputs.index(v)}]" for v in overlap)
-        raise InputError(f"{a} and {b} share memory; give each device an array of its own")
-    return outputs
-
-
-def _output(array: Any, own_input: View, index: int) -> View:
-    output = view_of(array, "out", index)
-    arguments.check_alike(output, f"out[{index}]", own_input, f"arrays[{index}]")
-    if output.gpu != own_input.gpu:
-        raise InputError(
-            f"out[{index}] is on GPU {output.gpu}, arrays[{index}] on GPU {own_input.gpu}; use one"
-        )
-    same_layout = (output.contiguous and own_input.contiguous) or (
-        (output.shape, output.strides) == (own_input.shape, own_input.strides)
-    )
-    return own_input if output.address == own_input.address and same_layout and own_input.writable else output
-
-
-_kept: OrderedDict[Topology | None, Reducer] = OrderedDict()
-_kept_lock = threading.Lock()
+_kept: dict[Topology | None, Reducer] = {}
 
 
 def all_reduce(arrays: Sequence[Any], op: str = "sum", topology: Topology | None = None) -> None:
     """Every array becomes the sum, avg, prod, min or max of all. The Reducer is kept for next time."""
     reducer = _kept.get(topology) if topology is None or isinstance(topology, Topology) else None
     if reducer is None or reducer._engines.failed:
-        with _kept_lock:
-            unreported, reducer = reducer, Reducer(topology)
-            _kept[topology] = reducer
-            if len(_kept) > _KEPT_REDUCERS:
-                _kept.popitem(last=False)
+        unreported, reducer = reducer, Reducer(topology)
+        _kept[topology] = reducer
+        for oldest in list(_kept)[:-_KEPT_REDUCERS]:
+            _kept.pop(oldest, None)
         if unreported:
             unreported.close()
     reducer.all_reduce(arrays, op)
 
 
-def _forget_parents() -> None:
-    global _kept_lock
-    _kept.clear()
-    _kept_lock = threading.Lock()
-
-
-os.register_at_fork(after_in_child=_forget_parents)
+on_fork(all_reduce, lambda _: _kept.clear())

@@ -1,105 +1,70 @@
-"""The records and codes of native/tables.h, where each field is explained."""
+"""The constants, codes and records of native/tables.h, read from that file, which explains them."""
 
-from ctypes import Structure, c_char, c_uint64
-from functools import cache
-from typing import Any, NamedTuple
+import ctypes
+import hashlib
+import re
+from pathlib import Path
+from typing import Any
 
-import numpy as np
+from p2ptree import _native
 
-MAX_DEVICES = 128
-MAX_PROGRAMS = 5
-SLOTS = 4
-SHARE_BITS = 24
-GRAIN_BYTES = 128
-# Counters start just below 2^32, so that every job crosses that line in its first few steps.
-FIRST_COUNT = 2**32 - 3
+KERNEL_FOLDER = Path(_native.__file__).parent / "kernel"
+_HEADER = re.sub("//.*", "", (KERNEL_FOLDER / "tables.h").read_text(encoding="utf-8"))
+DIGEST = hashlib.sha256(_HEADER.encode()).hexdigest()[:16]  # ranks must agree on it to share tables
 
-ALL_REDUCE, REDUCE, BROADCAST, BARRIER, HOST_CALL, INVALID = range(6)
-DONE, MISMATCH, TIMEOUT, ABORTED = range(4)
-UP, ROOT, DOWN = range(3)
-OPS = ("sum", "avg", "prod", "min", "max")
-SUM, AVG, PROD, MIN, MAX = range(len(OPS))
-TYPE_NAMES = ("float16", "bfloat16", "float32", "float64", "int8", "uint8", "int32", "int64")
-ITEM_BYTES = (2, 2, 4, 8, 1, 1, 4, 8)
-OP_CODES = {name: code for code, name in enumerate(OPS)}
-# Gains bfloat16 when that is first used, since importing ml_dtypes can take a second.
-TYPE_CODES = {np.dtype(name): code for code, name in enumerate(TYPE_NAMES) if name != "bfloat16"}
-
-
-@cache
-def dtype_of(code: int) -> np.dtype[Any]:
-    if TYPE_NAMES[code] != "bfloat16":
-        return np.dtype(TYPE_NAMES[code])
-    from ml_dtypes import bfloat16
-
-    dtype: np.dtype[Any] = np.dtype(bfloat16)
-    TYPE_CODES[dtype] = code
-    return dtype
+_enums = {
+    name: re.findall(r"\w+", members)
+    for name, members in re.findall(r"^enum (\w+) : \w+ \{(.*?)\};", _HEADER, re.MULTILINE)
+}
+_values: dict[str, int] = {name: code for names in _enums.values() for code, name in enumerate(names)}
+_types: dict[str, Any] = {
+    "char": ctypes.c_char,
+    "u32": ctypes.c_uint32,
+    "u64": ctypes.c_uint64,
+    "Address": ctypes.c_uint64,
+}
 
 
-def _words(names: str) -> list[tuple[str, Any]]:
-    return [(name, c_uint64) for name in names.split()]
+def _evaluated(expression: str) -> int:
+    return int(eval(expression.replace("/", "//"), {"__builtins__": {}}, _values))
 
 
-class Status(Structure):
-    _fields_ = (
-        ("posts", c_uint64 * 2 * 2),
-        ("locations", c_uint64 * 2 * 2),
-        *_words("finished waited_ns abort_from outcome awaited heartbeat_ns attached ready_for"),
-        ("note", c_char * 384),
-    )
+def _fields(body: str) -> list[tuple[str, Any]]:
+    fields = []
+    for type_name, declarators in re.findall(r"(\w+) ([^;]+);", body):
+        for name, lengths in re.findall(r"(\w+)((?:\[.*?\])*)", declarators):
+            field_type = _types[type_name]
+            for length in reversed(re.findall(r"\[(.*?)\]", lengths)):
+                field_type *= _evaluated(length)
+            fields.append((name, field_type))
+    return fields
 
 
-class Link(Structure):
-    _fields_ = _words(
-        "ring watch signal peer upward restarts shift below_low below_high begun signalled seen"
-    )
+for _name, _expression in re.findall(r"^constexpr \w+ (\w+) = (.*?);", _HEADER, re.MULTILINE):
+    _values[_name] = _evaluated(_expression)
+for _name, _body in re.findall(r"^struct (\w+) \{(.*?)\};", _HEADER, re.MULTILINE | re.DOTALL):
+    _types[_name] = type(_name, (ctypes.Structure,), {"_fields_": _fields(_body)})
 
 
-class Lane(Structure):
-    _fields_ = _words(
-        "links sources targets role shift share_begin share_end slice slices least_chunk_bytes slot_bytes "
-        "cursor limit chunk_bytes chunks"
-    )
+def _constants(names: str) -> list[int]:
+    return [_values[f"k{name}"] for name in names.split()]
 
 
-class Program(Structure):
-    _fields_ = _words("lanes first_lanes order")
+def _names(enum: str) -> tuple[str, ...]:
+    return tuple(re.sub(r"(?<=.)(?=[A-Z])", "_", name[1:]).lower() for name in _enums[enum])
 
 
-class Peer(Structure):
-    _fields_ = _words("post_out post_in shot_out shot_in")
+MAX_DEVICES, MAX_NBYTES, MAX_THREADS = _constants("MaxDevices MaxBytes MaxThreads")
+MAX_MEMBERS_PER_GPU, MAX_COPIES = _constants("MaxMembersPerGpu MaxCopies")
+SLOTS, SHARE_BITS, GRAIN_BYTES, FIRST_COUNT = _constants("Slots ShareBits GrainBytes FirstCount")
+ALL_REDUCE, REDUCE, BROADCAST, AGREEMENT = _constants("AllReduce Reduce Broadcast Agreement")
+ONLY_ROOT_GIVES, ONLY_ROOT_GETS = _constants("OnlyRootGives OnlyRootGets")
+SUM, AVG, PROD, MIN, MAX = _constants("Sum Avg Prod Min Max")
+MISMATCH, TIMEOUT = _constants("Mismatch Timeout")
+UP, ROOT, DOWN = _constants("Up Root Down")
+COLLECTIVES, OPS, TYPE_NAMES = map(_names, ("Collective", "Op", "Type"))
+ITEM_BYTES = tuple(int(re.sub(r"\D", "", name)) // 8 for name in TYPE_NAMES)
 
-
-class Member(Structure):
-    _fields_ = (
-        *_words("rank size status peers shot_bytes timeout_ns calls failed workers_done waited_ns"),
-        ("programs", Program * MAX_PROGRAMS),
-    )
-
-
-class Post(NamedTuple):
-    """What a rank said that a call is."""
-
-    collective: int
-    nbytes: int
-    type: int
-    op: int
-    root: int
-
-
-def last_finished(status: Status) -> int:
-    return max(int(status.finished), FIRST_COUNT)
-
-
-def read_post(status: Status, number: int) -> Post | None:
-    """The rank's post for that call, if it has made it."""
-    low, high = status.posts[number & 1]
-    if not low >> 32 == high >> 32 == number % 2**32:
-        return None
-    nbytes = (high & 0xFFF) << 32 | low & 0xFFFFFFFF
-    return Post(high >> 12 & 15, nbytes, high >> 16 & 15, high >> 20 & 15, high >> 24 & 255)
-
-
-def has_arrived(status: Status, number: int) -> bool:
-    return status.ready_for >= number or read_post(status, number) is not None
+Note, Status, Link, Lane, Peer, Member, Copies = (
+    _types[name] for name in ("Note", "Status", "Link", "Lane", "Peer", "Member", "Copies")
+)

@@ -44,6 +44,13 @@ def nccl_group(
     return group
 
 
+def set_timeout(group: Any, timeout: timedelta) -> None:
+    backend = group._get_backend(_CUDA)
+    # By its class in torch, since a GlooBackend's own method would tell the outer group again.
+    kind: Any = dist.ProcessGroupGloo if isinstance(backend, dist.ProcessGroupGloo) else type(backend)
+    kind._set_default_timeout(backend, timeout)
+
+
 def keep_nccl_off_peer_access(nccl_has_started: Callable[[], bool]) -> None:
     """For a machine on which a peer edge failed its proof."""
     if os.environ.get("NCCL_P2P_DISABLE") != "1" and nccl_has_started():

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from p2ptree.runtime.cluster.leaders import ALARM_TAG, Bytes, Transfer
-from p2ptree.torch.worker import Worker
+from p2ptree.runtime import ALARM_TAG, Bytes, Delivery
+from p2ptree.torch.task_thread import TaskThread
 
-_LOOK_S = 0.02
+_LOOK_S, _LAST_WAIT_S = 0.02, 0.2
 _FOR_EVER = timedelta(days=3650)
 _UNUSED_TAG = 1 << 20
 
@@ -26,19 +26,19 @@ class GlooNetwork:
         self._others = [machine for machine in range(backend.size()) if machine != backend.rank()]
         # An alarm comes late or never, and must not hold up the data. All threads start now, since closing
         # sends alarms, and Python 3.12 lets no exit handler start one.
-        self._data_waiters = {machine: Worker("p2ptree-network") for machine in self._others}
-        self._alarm_listeners = {machine: Worker("p2ptree-network") for machine in self._others}
-        self._alarm_sender = Worker("p2ptree-network")
+        self._data_waiters = {machine: TaskThread("p2ptree-network") for machine in self._others}
+        self._alarm_listeners = {machine: TaskThread("p2ptree-network") for machine in self._others}
+        self._alarm_sender = TaskThread("p2ptree-network")
 
-    def send(self, data: Bytes, machine: int, tag: int) -> Transfer:
+    def send(self, data: Bytes, machine: int, tag: int) -> Delivery:
         waiter = self._alarm_sender if tag == ALARM_TAG else self._data_waiters[machine]
         return self._start(self._backend.send, data, machine, tag, waiter)
 
-    def receive(self, data: Bytes, machine: int, tag: int) -> Transfer:
+    def receive(self, data: Bytes, machine: int, tag: int) -> Delivery:
         waiters = self._alarm_listeners if tag == ALARM_TAG else self._data_waiters
         return self._start(self._backend.recv, data, machine, tag, waiters[machine])
 
-    def _start(self, start: Any, data: Bytes, machine: int, tag: int, waiter: Worker) -> Transfer:
+    def _start(self, start: Any, data: Bytes, machine: int, tag: int, waiter: TaskThread) -> Delivery:
         succeeded: list[bool] = []
 
         def ended() -> bool:
@@ -61,11 +61,11 @@ class GlooNetwork:
             succeeded.append(False)
         self._progress.set()
 
-    def pause(self, waited_s: float) -> None:
+    def rest(self, waited_s: float) -> None:
         self._progress.wait(_LOOK_S)
         self._progress.clear()
 
-    def close(self) -> None:
+    def close(self, drained: bool) -> None:
         # Gloo has no abort, but a wait that times out closes every connection and so ends the other waits.
         for machine in self._others:
             with suppress(RuntimeError):
@@ -73,5 +73,5 @@ class GlooNetwork:
                     timedelta(milliseconds=1)
                 )
         for waiter in (*self._data_waiters.values(), *self._alarm_listeners.values(), self._alarm_sender):
-            waiter.stop()
+            waiter.stop(_LAST_WAIT_S)
         self._backend = None

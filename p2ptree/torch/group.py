@@ -1,6 +1,7 @@
 """The process group that `init_process_group("p2ptree")` makes."""
 
 import sys
+import weakref
 from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
@@ -9,12 +10,13 @@ from typing import Any, ClassVar
 import torch
 import torch.distributed as dist
 
-from _p2ptree_torch_entry import BACKEND_NAME
-from p2ptree.runtime import settings
+from p2ptree.runtime import ALL_REDUCE, BROADCAST, REDUCE, log
 from p2ptree.torch import fallback
-from p2ptree.torch.collectives import OPS, Collectives, can_reduce, described, is_dense
 from p2ptree.torch.compiler import never_compiled
-from p2ptree.torch.work import Several, Tensors
+from p2ptree.torch.queue import BLOCKING
+from p2ptree.torch.queues import Queues
+from p2ptree.torch.tensors import OPS, TYPES, Tensors, as_supported_type, can_reduce, described, is_dense
+from p2ptree.torch.work import Message, Several
 
 _HANDED_ON = (
     "_allgather_base",
@@ -41,7 +43,7 @@ _ProcessGroup: Any = dist.ProcessGroup
 
 
 @never_compiled
-class Group(_ProcessGroup):  # type: ignore[misc]
+class P2ptreeGroup(_ProcessGroup):  # type: ignore[misc]
     """Method and argument names are torch's. C++ callers such as DDP reach these methods too.
 
     There are two inner groups for each kind of device. Calls that are never ours go straight to one,
@@ -51,26 +53,31 @@ class Group(_ProcessGroup):  # type: ignore[misc]
 
     _nccl_was_used: ClassVar[bool] = False
 
-    def __init__(self, options: Any, nccl_options: object) -> None:
+    def __init__(self, backend_name: str, options: Any, nccl_options: object) -> None:
         super().__init__(options.group_rank, options.group_size)
-        self._store, self._nccl_options = options.store, nccl_options
-        global_ranks = options.global_ranks_in_group or range(options.group_size)
-        self.ours = Collectives(options.store, self.rank(), global_ranks, options.timeout.total_seconds())
+        self._backend_name, self._store, self._nccl_options = backend_name, options.store, nccl_options
+        numbers = options.global_ranks_in_group or range(options.group_size)
+        self.queues = Queues(options.store, self.rank(), numbers, options.timeout.total_seconds())
         self._batch: list[dist.Work] | None = None
         self._logged: set[str] = set()
-        backends: list[Any] = []
         try:
-            cpu = self.ours.cpu
-            cpu.submit(lambda: backends.append(self.ours.new_gloo("gloo", cpu)), [], blocking=True)
+            gloo = self.queues.new_gloo("gloo", self.queues.cpu)
         except BaseException:
-            self.ours.close(abandon=True)
+            self.queues.close(abandon=True)
             raise
         # torch keeps the group's name, and finds its devices, in the registered backends.
-        fallback.register_gloo(self, backends[0])
-        self._inner = {("Gloo", "direct"): fallback.gloo_group(options.store, backends[0])}
+        fallback.register_gloo(self, gloo)
+        group: Any = weakref.proxy(self)
+        gloo.on_new_timeout = partial(P2ptreeGroup.set_timeout, group)
+        self._inner = {("Gloo", "direct"): fallback.gloo_group(options.store, gloo)}
 
     def getBackendName(self) -> str:
-        return BACKEND_NAME
+        return self._backend_name
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self.queues.set_timeout(timeout.total_seconds())
+        for inner in self._inner.values():
+            fallback.set_timeout(inner, timeout)
 
     def get_group_store(self) -> Any:
         return self._store
@@ -80,14 +87,21 @@ class Group(_ProcessGroup):  # type: ignore[misc]
             tensors, opts = _listed(tensors), _options(_c10d.AllreduceOptions, reduceOp=_given(opts, op))
         name = OPS.get(opts.reduceOp.op)
         if name and len(tensors) == 1 and can_reduce(tensors[0]):
-            return self._kept(self.ours.all_reduce(tensors[0], name, not opts.asyncOp))
+            return self._kept(
+                self.queues[tensors[0].get_device()].collective(ALL_REDUCE, tensors, name, 0, opts)
+            )
         return self._agree_and_hand_on("allreduce", tensors, opts, op=opts.reduceOp.op.name)
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> dist.Work:
         opts = opts or _c10d.AllreduceCoalescedOptions()
         name = OPS.get(opts.reduceOp.op)
         if name and all(map(can_reduce, tensors)) and len({tensor.device for tensor in tensors}) == 1:
-            return self._kept(self.ours.all_reduce_many(tensors, name, not opts.asyncOp))
+            queue, words = (
+                self.queues[tensors[0].get_device()],
+                described("all_reduce_coalesced", tensors, op=name),
+            )
+            task = partial(queue.endpoint.all_reduce_many, tensors := list(tensors), name, words)
+            return self._kept(queue.submit(task, tensors, opts))
         return self._agree_and_hand_on("allreduce_coalesced", tensors, opts, op=opts.reduceOp.op.name)
 
     def reduce(
@@ -98,7 +112,8 @@ class Group(_ProcessGroup):  # type: ignore[misc]
             opts = _options(_c10d.ReduceOptions, rootRank=_given(opts, root), reduceOp=op)
         name = OPS.get(opts.reduceOp.op)
         if name and len(tensors) == 1 and can_reduce(tensors[0]):
-            return self._kept(self.ours.reduce(tensors[0], name, opts.rootRank, not opts.asyncOp))
+            queue = self.queues[tensors[0].get_device()]
+            return self._kept(queue.collective(REDUCE, tensors, name, opts.rootRank, opts))
         return self._agree_and_hand_on("reduce", tensors, opts, op=opts.reduceOp.op.name, root=opts.rootRank)
 
     def broadcast(
@@ -106,15 +121,25 @@ class Group(_ProcessGroup):  # type: ignore[misc]
     ) -> dist.Work:
         if type(opts) is not _c10d.BroadcastOptions:
             tensors, opts = _listed(tensors), _options(_c10d.BroadcastOptions, rootRank=_given(opts, root))
-        if len(tensors) == 1 and is_dense(tensors[0]):
-            return self._kept(self.ours.broadcast(tensors[0], opts.rootRank, not opts.asyncOp))
-        return self._agree_and_hand_on("broadcast", tensors, opts, root=opts.rootRank)
+        if len(tensors) != 1 or not is_dense(tensor := tensors[0]):
+            return self._agree_and_hand_on("broadcast", tensors, opts, root=opts.rootRank)
+        queue, source = self.queues[tensor.get_device()], opts.rootRank
+        if tensor.dtype in TYPES:
+            return self._kept(queue.collective(BROADCAST, tensors, "sum", source, opts))
+        same_memory = as_supported_type(tensor)
+
+        def task() -> None:
+            # The engine would take any two types of one size for the same. A graph holds only data calls.
+            if not (tensor.is_cuda and torch.cuda.is_current_stream_capturing()):
+                queue.endpoint.agree(described("broadcast", [tensor], root=source), wait=False)
+            queue.endpoint.collective(BROADCAST, same_memory, "sum", source)
+
+        return self._kept(queue.submit(task, [tensor], opts))
 
     def barrier(self, opts: Any = None, timeout: timedelta | None = None) -> dist.Work:
         if type(opts) is not _c10d.BarrierOptions:
             opts = _options(_c10d.BarrierOptions, timeout=_given(opts, timeout))
-        limit = opts.timeout if opts.timeout > timedelta(0) else None
-        return self._kept(self.ours.barrier(not opts.asyncOp, limit))
+        return self._kept(self.queues.barrier(opts))
 
     def send(self, tensors: Tensors, dstRank: int, tag: int) -> dist.Work:
         return self._message("send", tensors, dstRank, tag)
@@ -129,23 +154,29 @@ class Group(_ProcessGroup):  # type: ignore[misc]
         """CUDA tensors go through the host. Two ranks alone cannot prove their edge, and torch gives a
         group written in Python no way to batch messages, without which NCCL's can deadlock.
         """
-        self.ours.check_usable()
+        self.queues.check()
         self._log(name, "Gloo")
         start = getattr(self._inner["Gloo", "direct"], name)
         if not any(tensor.is_cuda for tensor in tensors):
-            return self._kept(start(tensors, *arguments))
+            return self._kept(Message(start(tensors, *arguments), tensors))
         (tensor,) = (tensor.detach() for tensor in tensors)
         if name == "send":
-            return self._kept(start([tensor.cpu().contiguous()], *arguments))
+            return self._kept(Message(start([tensor.cpu().contiguous()], *arguments), tensors))
         staged = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-        return self._kept(Several([start([staged], *arguments)], partial(tensor.copy_, staged)))
+        stream = torch.cuda.current_stream(tensor.device)
+
+        def deliver() -> None:
+            with torch.cuda.device(tensor.device), torch.cuda.stream(stream):
+                tensor.copy_(staged)
+
+        return self._kept(Message(start([staged], *arguments), tensors, deliver))
 
     def _start_coalescing(self, device_type: torch.device) -> None:
         self._batch = []
 
     def _end_coalescing(self, device_type: torch.device) -> dist.Work:
         batch, self._batch = self._batch, None
-        return Several([work for work in batch or () if work is not None])
+        return Several([work for work in batch or () if work is not None], device_type)
 
     def _kept(self, work: dist.Work) -> dist.Work:
         if self._batch is not None:
@@ -153,25 +184,27 @@ class Group(_ProcessGroup):  # type: ignore[misc]
         return work
 
     def _hand_on(self, name: str, /, *arguments: Any, **keywords: Any) -> dist.Work:
-        self.ours.check_usable()
+        self.queues.check()
         tensor = _first_tensor([*arguments, *keywords.values()])
         if tensor is not None and tensor.is_cuda:
-            self.ours.channel_for(tensor)  # its opening proves the peer edges
-            if cuda := self.ours.cuda:
-                # Kernels that wait for other GPUs must start in one order on all of them.
-                cuda.drain()
-                torch.cuda.current_stream(tensor.device).wait_stream(cuda.stream)
+            queue = self.queues[tensor.get_device()]  # its opening proves the peer edges
+            # Kernels that wait for other GPUs must start in one order on all of them.
+            queue.submit(
+                partial(queue.endpoint.precede, torch.cuda.current_stream(tensor.device).cuda_stream),
+                [],
+                BLOCKING,
+            )
         return self._kept(getattr(self._inner_for(name, tensor, "direct"), name)(*arguments, **keywords))
 
     def _agree_and_hand_on(self, name: str, tensors: Tensors, opts: Any, **details: object) -> dist.Work:
         if not tensors or tensors[0].is_meta or (tensors[0].is_cuda and not is_dense(tensors[0])):
             return self._hand_on(name, tensors, opts)
-        channel, call = self.ours.channel_for(tensors[0]), described(name, tensors, **details)
+        queue, call = self.queues[tensors[0].get_device()], described(name, tensors, **details)
         tensors = list(tensors)
 
-        def job() -> None:
-            channel.agree(call)
-            inner = self._inner_for(call, tensors[0], "queued-cuda" if channel.uses_gpus else "queued")
+        def task() -> None:
+            queue.endpoint.agree(call)
+            inner = self._inner_for(call, tensors[0], "queued-cuda" if queue.uses_gpus else "queued")
             # The queue's thread does not have the caller's modes.
             with torch.inference_mode() if any(map(torch.is_inference, tensors)) else torch.no_grad():
                 # Gloo would take a strided tensor for the memory that starts at its address.
@@ -184,48 +217,50 @@ class Group(_ProcessGroup):  # type: ignore[misc]
 
         # C++ lends its options only for the length of the call.
         own_opts = _options(type(opts), **{key: getattr(opts, key, None) for key in _OPTION_NAMES})
-        return self._kept(channel.submit(job, tensors, not opts.asyncOp))
+        return self._kept(queue.submit(task, tensors, opts))
 
     def _inner_for(self, call: str, tensor: torch.Tensor | None, use: str) -> dist.ProcessGroup:
-        ours = self.ours
         library = "NCCL" if tensor is not None and tensor.is_cuda and dist.is_nccl_available() else "Gloo"
         self._log(call, library)
         if (library, use) not in self._inner:
             if library == "NCCL":
                 self._inner[library, use] = self._new_nccl(use)
             else:
-                channel = ours.cpu if tensor is None else ours.channel_for(tensor)
-                backend = ours.new_gloo(f"gloo-{use}", channel)
+                backend = self.queues.new_gloo(
+                    f"gloo-{use}", self.queues[-1 if tensor is None else tensor.get_device()]
+                )
                 self._inner[library, use] = fallback.gloo_group(self._store, backend)
         return self._inner[library, use]
 
     def _new_nccl(self, use: str) -> dist.ProcessGroup:
-        ours = self.ours
-        if Collectives.faulty_edge_found:
+        queues = self.queues
+        if Queues.faulty_edge_found:
             fallback.keep_nccl_off_peer_access(
-                lambda: Group._nccl_was_used or fallback.other_nccl_groups_have_started()
+                lambda: P2ptreeGroup._nccl_was_used or fallback.other_nccl_groups_have_started()
             )
-        Group._nccl_was_used = True
-        store = ours.store_for(f"nccl-{use}")
-        return fallback.nccl_group(store, ours.rank, ours.global_ranks, ours.timeout_s, self._nccl_options)
+        P2ptreeGroup._nccl_was_used = True
+        store = queues.store_for(f"nccl-{use}")
+        return fallback.nccl_group(store, self.rank(), queues.numbers, queues.timeout_s, self._nccl_options)
 
     def _log(self, call: str, library: str) -> None:
         if (line := f"{call.partition('(')[0]} to {library}") not in self._logged:
             self._logged.add(line)
-            settings.log().info("rank %d hands %s to %s", self.ours.global_ranks[self.rank()], call, library)
+            log().info("rank %d hands %s to %s", self.queues.numbers[self.rank()], call, library)
 
     def shutdown(self) -> None:
         """Queued calls finish first, unless the script is failing."""
         error = sys.exception()
         try:
-            self.ours.close(abandon=bool(error.code) if isinstance(error, SystemExit) else error is not None)
+            self.queues.close(
+                abandon=bool(error.code) if isinstance(error, SystemExit) else error is not None
+            )
         finally:
             for inner in self._inner.values():
                 inner.shutdown()
 
     def abort(self) -> None:
         try:
-            self.ours.close(abandon=True)
+            self.queues.close(abandon=True)
         finally:
             for inner in self._inner.values():
                 inner.abort()
@@ -233,14 +268,14 @@ class Group(_ProcessGroup):  # type: ignore[misc]
 
 def _handing_on(name: str) -> Callable[..., dist.Work]:
     @never_compiled
-    def method(self: Group, *arguments: Any, **keywords: Any) -> dist.Work:
+    def method(self: P2ptreeGroup, *arguments: Any, **keywords: Any) -> dist.Work:
         return self._hand_on(name, *arguments, **keywords)
 
     return method
 
 
 for _name in _HANDED_ON:
-    setattr(Group, _name, _handing_on(_name))
+    setattr(P2ptreeGroup, _name, _handing_on(_name))
 
 
 def _first_tensor(value: object) -> torch.Tensor | None:

@@ -9,9 +9,12 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import GradBucket
 
 from p2ptree.errors import InputError
-from p2ptree.torch.collectives import Collectives, can_reduce
+from p2ptree.runtime import ALL_REDUCE
 from p2ptree.torch.compiler import never_compiled
-from p2ptree.torch.group import Group
+from p2ptree.torch.group import P2ptreeGroup
+from p2ptree.torch.queue import ASYNCHRONOUS, BLOCKING
+from p2ptree.torch.queues import Queues
+from p2ptree.torch.tensors import can_reduce
 
 
 class HookState:
@@ -23,28 +26,28 @@ class HookState:
                 f"group is {group!r}; call init_process_group first, and pass a group that holds this rank"
             )
         self._given = group
-        self._collectives  # noqa: B018 (opens now, and not in the middle of a backward pass)
+        self._queues  # noqa: B018 (opens now, and not in the middle of a backward pass)
 
     @property
     def _group(self) -> Any:
         return self._given or dist.group.WORLD
 
     @cached_property
-    def _collectives(self) -> Collectives:
+    def _queues(self) -> Queues:
         group = self._group
-        if isinstance(group, Group):
-            return group.ours
+        if isinstance(group, P2ptreeGroup):
+            return group.queues
         ranks = dist.get_process_group_ranks(group)
-        return Collectives(group.get_group_store(), group.rank(), ranks, _timeout_s(group))
+        return Queues(group.get_group_store(), group.rank(), ranks, _timeout_s(group))
 
     def synchronize(self) -> None:
         """Waits for all ranks and for this rank's GPU calls, and raises what went wrong in them."""
-        self._collectives.barrier(blocking=True, limit=None)
+        self._queues.barrier(BLOCKING)
 
     def close(self) -> None:
         """Frees what the hook holds, which otherwise lasts as long as this object."""
-        opened = vars(self).get("_collectives")
-        if opened and opened is not getattr(self._group, "ours", None):
+        opened = vars(self).get("_queues")
+        if opened is not None and opened is not getattr(self._group, "queues", None):
             opened.close(abandon=False)
 
     def __deepcopy__(self, memo: object) -> Self:
@@ -60,7 +63,11 @@ def allreduce_hook(state: HookState, bucket: GradBucket) -> torch.futures.Future
     """Averages a bucket of gradients over the state's group."""
     gradients = bucket.buffer()
     if can_reduce(gradients):
-        work = state._collectives.all_reduce(gradients, "avg", blocking=False)
+        if bucket.index() == 0 and not isinstance(state._group, P2ptreeGroup):
+            state._queues.set_timeout(_timeout_s(state._group))
+        work = state._queues[gradients.get_device()].collective(
+            ALL_REDUCE, [gradients], "avg", 0, ASYNCHRONOUS
+        )
     else:
         work = state._group.allreduce([gradients.div_(state._group.size())])
     averaged: torch.futures.Future[torch.Tensor] = work.get_future().then(lambda done: done.value()[0])

@@ -3,13 +3,13 @@
 import ctypes
 import os
 import stat
-import weakref
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
-Socket = tuple[int, int]  # its descriptor, and the inode that tells it from a later one of that number
+from p2ptree.runtime import on_fork
 
-_connections: "weakref.WeakKeyDictionary[Any, set[Socket]]" = weakref.WeakKeyDictionary()
+Socket = tuple[int, int]  # its descriptor, and the inode that tells it from a later one of that number
 
 
 def open_sockets() -> set[Socket]:
@@ -23,20 +23,13 @@ def open_sockets() -> set[Socket]:
 
 def withhold(backend: Any, sockets_before: set[Socket]) -> None:
     """Gloo does not show its sockets, so they are taken to be those that were opened while it started."""
-    _connections[backend] = open_sockets() - sockets_before
+    on_fork(backend, partial(_disinherit, open_sockets() - sockets_before))
 
 
-def _disinherit() -> None:
-    if not _connections:
-        return
-    sockets = open_sockets()
+def _disinherit(connections: set[Socket], backend: Any) -> None:
+    # Its destructor would wait for threads that are not there.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(backend))
     with open(os.devnull, "rb", buffering=0) as nothing:
-        for backend, connections in list(_connections.items()):
-            # Its destructor would wait for threads that are not there.
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(backend))
-            # An open connection would make a dead parent look alive. The number stays taken.
-            for descriptor, _ in connections & sockets:
-                os.dup2(nothing.fileno(), descriptor, inheritable=False)
-
-
-os.register_at_fork(after_in_child=_disinherit)
+        # An open connection would make a dead parent look alive. The number stays taken.
+        for descriptor, _ in connections & open_sockets():
+            os.dup2(nothing.fileno(), descriptor, inheritable=False)

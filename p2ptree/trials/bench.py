@@ -7,7 +7,8 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from p2ptree.errors import InputError
-from p2ptree.runtime.tables import TYPE_NAMES, dtype_of
+from p2ptree.runtime.calls.views import dtype_of
+from p2ptree.runtime.tables import TYPE_NAMES
 from p2ptree.trials import buffers
 from p2ptree.trials.exact import Pattern
 from p2ptree.trials.rival import Comparison, Rival

@@ -3,15 +3,14 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 from warnings import catch_warnings, filterwarnings
 
 from p2ptree.errors import InputError
 from p2ptree.planning import Rung
 from p2ptree.planning.planner import chosen_devices
 from p2ptree.runtime import Reducer
-from p2ptree.runtime.arguments import device_count
-from p2ptree.runtime.cpu.pool import PoolEngine
+from p2ptree.runtime.calls.arguments import device_count
 from p2ptree.runtime.tables import SLOTS
 from p2ptree.topology import Topology, synthetic
 from p2ptree.topology.labels import level_distance
@@ -110,8 +109,8 @@ def opened(
     ) as reducer:
         with catch_warnings():
             filterwarnings("ignore", "p2ptree planned round", RuntimeWarning)
-            engine = reducer._engines.engine_for(site.gpus(devices))
-        if isinstance(engine, PoolEngine):
+            engine: Any = reducer._engines.engine_for(tuple(site.gpus(devices)))
+        if site.engine == "cpu":
             yield Opened(reducer, engine.ladder, [], _MANY_CPU_PIECES_BYTES // len(devices))
         else:
             broken = [BrokenEdge(devices[f.source], devices[f.target], f.detail) for f in engine.faults]
@@ -139,7 +138,7 @@ def _gpus_here(p2p_level: str | None) -> Topology:
         cause = str(problem).split(", or give saved")[0].rstrip(".")
         raise InputError(f"--engine cuda needs a GPU, but {cause}, or pass --engine cpu.") from None
     if live.numbering != "cuda":
-        import p2ptree.runtime.cuda  # noqa: F401  (its error says how to install CuPy)
+        import p2ptree.runtime.gpu  # noqa: F401  (its error says how to install CuPy)
 
         raise InputError("CUDA cannot use this machine's GPUs; `p2ptree doctor` looks for the cause.")
     return live

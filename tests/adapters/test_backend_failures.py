@@ -307,7 +307,7 @@ def test_a_rank_that_dies_before_its_machine_meets_is_named_on_the_others():
     def work(rank, size):
         dist.barrier()
         if rank == 2:
-            p2ptree.runtime.job.meet = lambda *_: die()
+            p2ptree.runtime.membership.lifelines.join = lambda *_: die()
         with blaming(2):
             dist.new_group(timeout=timedelta(seconds=3))
 

@@ -34,7 +34,7 @@ def spread(devices):
 
 def counts_for(reducer):
     """Empty, tiny, ragged, each side of every change of plan, and several times all of the rings."""
-    engine = reducer._engines._latest
+    engine = reducer._engines.latest
     layout, limits = engine.fabric.layout, [rung.max_nbytes for rung in engine.ladder[:-1]]
     slices = sum(lane.role == ROOT for lane in layout.programs[-1].lanes)
     ring_bytes = SLOTS * layout.tuning.slot_bytes * slices

@@ -10,7 +10,7 @@ from pathlib import Path
 import nvidia
 import pytest
 
-from p2ptree.runtime.cuda import kernel
+from p2ptree.runtime.gpu import kernel
 
 CUDA_13 = next(Path(folder, "cu13") for folder in nvidia.__path__ if Path(folder, "cu13").is_dir())
 CUDA_12 = Path(sys.prefix, "cuda12", "nvidia", "cuda_nvrtc")

@@ -58,7 +58,7 @@ def test_a_given_plan_is_rerouted():
 
 
 def sums_when_the_edge_trial_sees_nothing():
-    from p2ptree.runtime.cuda import trial
+    from p2ptree.runtime.engines.cuda import trial
 
     trial.faults_of_edges = lambda *_: []
     return sums(range(3))
@@ -118,7 +118,7 @@ def test_a_machine_that_cannot_do_it_says_why(settings, options, told):
 
 def test_a_missing_cupy_names_the_extra():
     def without_cupy(*_):
-        for name in [name for name in sys.modules if name.startswith("p2ptree.runtime.cuda")]:
+        for name in [name for name in sys.modules if name.startswith("p2ptree.runtime.gpu")]:
             del sys.modules[name]
         sys.modules["cupy"] = None
         with pytest.raises(p2ptree.InputError, match="cuda12 or cuda13 extra"):

@@ -23,7 +23,7 @@ def in_job(function, size, may_die=()):
     """Ranks are forked before CUDA starts. Each sees only its own GPU, as device 0."""
     import on_gpus  # noqa: F401
 
-    import p2ptree.runtime.cuda.placement  # noqa: F401
+    import p2ptree.runtime.engines.cuda.placement  # noqa: F401
 
     def work(name, rank, size):
         os.environ["CUDA_VISIBLE_DEVICES"] = str(rank)
@@ -163,7 +163,7 @@ def late_job(name, rank, size):
         pytest.raises(p2ptree.PeerError) as caught,
     ):
         if rank == 2:
-            comm._member._job.departures(known=())
+            comm._endpoint.membership._listen(ignoring=(), wait_ms=None)
         comm.all_reduce(array)
         comm.synchronize()
     return np.unique(array.get()).tolist(), caught.value.ranks
@@ -183,7 +183,7 @@ def interrupted_job(name, rank, size):
             with pytest.raises(KeyboardInterrupt):
                 comm.synchronize()
         else:
-            comm._member._job.departures(known=())
+            comm._endpoint.membership._listen(ignoring=(), wait_ms=None)
             comm.all_reduce(ones(10**6))
         with pytest.raises(p2ptree.Error):
             comm.synchronize()

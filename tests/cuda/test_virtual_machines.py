@@ -11,7 +11,7 @@ from support import REPO
 
 import p2ptree
 from p2ptree.planning.wires import Wires
-from p2ptree.runtime.layout import HOST
+from p2ptree.runtime.schedules.layout import HOST
 from p2ptree.runtime.tables import SLOTS
 from p2ptree.topology import synthetic
 
@@ -63,7 +63,7 @@ def exact_calls(gpus, counts, streams=None, **options):
             reducer.synchronize()
             counted = virtual_gpus.counters() - before
             assert_all_equal(arrays, exact_result(inputs))
-        return launched, counted, reducer.plan_for(4 * count), reducer._engines._latest.fabric.layout.tuning
+        return launched, counted, reducer.plan_for(4 * count), reducer._engines.latest.fabric.layout.tuning
 
 
 def test_several_blocks_of_a_real_cards_size():
@@ -118,9 +118,10 @@ def test_a_repeated_call_is_one_launch_a_gpu_and_nothing_else():
 
 def layout_on_real_cards(name, devices=None):
     from p2ptree.planning import ladder
-    from p2ptree.runtime.cuda.opening import Card, tuning_for
-    from p2ptree.runtime.lanes import compile_rung, peer_pairs
-    from p2ptree.runtime.layout import Layout
+    from p2ptree.runtime.engines.cuda.opening import Card, tuning_for
+    from p2ptree.runtime.schedules.ladders import peer_pairs
+    from p2ptree.runtime.schedules.lanes import compile_rung
+    from p2ptree.runtime.schedules.layout import Layout
 
     rungs = ladder(p2ptree.machine(name), devices)
     size = len(rungs[0].plan.devices)
@@ -154,7 +155,7 @@ def launch_of_a_crowded_gpu():
         arrays = upload(np.ones((8, 99), np.float32), [0] * 8)
         reducer.all_reduce(arrays)
         assert_all_equal(arrays, 8)
-        fabric = reducer._engines._latest.fabric
+        fabric = reducer._engines.latest.fabric
         return 8 * fabric.layout.tuning.workers, fabric.launchers[0]._threads
 
 
@@ -167,7 +168,7 @@ def test_more_devices_than_multiprocessors_are_all_resident():
 def racing_calls(removed="", replacement=""):
     from on_gpus import upload
 
-    from p2ptree.runtime.cuda import kernel
+    from p2ptree.runtime.gpu import kernel
 
     source = kernel.source()
     assert removed in source
@@ -208,7 +209,7 @@ def stamp_after_a_full_round_of_restamping():
         for _ in range(40):
             reducer.all_reduce(arrays)
         reducer.synchronize()
-        fabric = reducer._engines._latest.fabric
+        fabric = reducer._engines.latest.fabric
         ((place, nbytes),) = fabric.layout.stamped_buffers(0)
         cupy.cuda.Device(0).use()
         stamps = fabric.scratch[0].read(place.offset + nbytes)[place.offset :].view(np.uint32)[1::2]

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import nanobind
@@ -50,8 +51,10 @@ class Build:
         compile_file(self.sources / "loops.cpp", folder, "-DP2PTREE_ISA=avx2", *second_loops, *self.flags)
         # The first loops must only be there for the linker, unless the processor has no AVX2.
         compile_file(self.sources / "loops.cpp", folder, "-DP2PTREE_ISA=portable", name="portable")
-        for name in ("module", "combine", "exchange", "forest", "pool", "rank"):
-            compile_file(self.sources / f"{name}.cpp", folder, *self.flags)
+        sources = [source for source in self.sources.parent.glob("*/*.cpp") if source.stem != "loops"]
+        with ThreadPoolExecutor(2) as compilers:
+            list(compilers.map(lambda source: compile_file(source, folder, *self.flags), sources))
+        (folder / "kernel").symlink_to(self.sources.parent)  # the module's tables.h lies beside it
 
     def run_workload(self, runtime, *parts):
         module = self.folder / "_native.so"
@@ -93,7 +96,7 @@ def test_address_and_undefined_behaviour_sanitizers_are_clean(tmp_path):
     assert (result.returncode, result.stdout) == (0, "finished\n"), result.stderr
 
 
-@pytest.mark.parametrize("source", sorted((REPO / "native/cpu").glob("*.cpp")), ids=lambda path: path.name)
+@pytest.mark.parametrize("source", sorted((REPO / "native").glob("*/*.cpp")), ids=lambda path: path.name)
 def test_it_compiles_for_aarch64(source, tmp_path):
     compiler = (sys.executable, "-m", "ziglang", "c++", "-target", "aarch64-linux-gnu")
     header = compile_file(source, tmp_path, "-DP2PTREE_ISA=portable", "-O0", compiler=compiler).read_bytes()

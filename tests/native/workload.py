@@ -18,35 +18,41 @@ specification = importlib.util.spec_from_file_location("p2ptree._native", sys.ar
 _native = p2ptree._native = sys.modules["p2ptree._native"] = importlib.util.module_from_spec(specification)
 specification.loader.exec_module(_native)
 
-from p2ptree.runtime.cpu.plans import cpu_ladder  # noqa: E402
-from p2ptree.runtime.cpu.rank import RankEngine  # noqa: E402
-from p2ptree.runtime.lanes import ladder_of  # noqa: E402
-from p2ptree.runtime.layout import Tuning  # noqa: E402
-from p2ptree.runtime.tables import ALL_REDUCE, BROADCAST, REDUCE, TYPE_NAMES, dtype_of  # noqa: E402
+from p2ptree.runtime.calls.views import dtype_of  # noqa: E402
+from p2ptree.runtime.engines.cpu.rank import SharedMemoryEngine  # noqa: E402
+from p2ptree.runtime.membership.membership import Membership  # noqa: E402
+from p2ptree.runtime.schedules.ladders import (  # noqa: E402
+    cpu_ladder,
+    ladder_of,
+)
+from p2ptree.runtime.schedules.layout import Tuning  # noqa: E402
+from p2ptree.runtime.tables import ALL_REDUCE, BROADCAST, REDUCE, TYPE_NAMES  # noqa: E402
 from p2ptree.topology import synthetic  # noqa: E402
 
 SIZE = 5
 PAIRING = p2ptree.plan(synthetic(SIZE, "pairs"), algorithm="pairing")
 
 
-class ThreadJob:
+class ThreadMembership(Membership):
     lock = threading.Lock()
 
     def __init__(self, rank, mappings):
-        self.rank, self.size, self.timeout_s = rank, SIZE, 60
+        super().__init__(60, rank, range(SIZE))
         self._mappings, self._used = mappings, itertools.count()
 
     def shared_memory(self, nbytes):
         with self.lock:
-            return self._mappings.setdefault(next(self._used), _native.Mapping(-1, 0, nbytes))
+            return self._mappings.setdefault(next(self._used), _native.Mapping(-1, nbytes))
 
-    def departures(self):
-        return {}
+
+def call_on(array, collective, op, root, writes):
+    part = (array.ctypes.data, array.ctypes.data * writes, None, 0)
+    return _native.Call(collective, array.nbytes, TYPE_NAMES.index("float32"), op, root, [part])
 
 
 def run_rank(rank, ladder, mappings):
-    engine = RankEngine(ThreadJob(rank, mappings), ladder, Tuning(1, 256, 1024, 1 << 20))
-    shared = engine.empty((50_001,), np.dtype(np.float32))
+    engine = SharedMemoryEngine(ThreadMembership(rank, mappings), ladder, Tuning(1, 256, 1024, 1 << 20))
+    shared = engine.empty((50_001,), np.dtype(np.float32), 4 * 50_001)
     # An allreduce takes the exchange, the arrays where they lie, or the lanes.
     for count, root, in_shared in itertools.product((0, 33, 50_001), (0, 3), (False, True, rank == 1)):
         inputs = exact_inputs(SIZE, count)
@@ -58,14 +64,10 @@ def run_rank(rank, ladder, mappings):
             (BROADCAST, rank != root, inputs[root]),
         ):
             array[:] = inputs[rank]
-            engine.run(
-                (collective, array.nbytes, 2, 0, root), [array.ctypes.data], [array.ctypes.data * writes]
-            )
+            engine.run(call_on(array, collective, 0, root, writes))
             np.testing.assert_array_equal(array, expected)
         try:
-            engine.run(
-                (ALL_REDUCE, 4 * count, 2, int(rank == root), 0), [array.ctypes.data], [array.ctypes.data]
-            )
+            engine.run(call_on(array, ALL_REDUCE, int(rank == root), 0, True))
         except p2ptree.MismatchError:
             continue
         raise AssertionError("the ranks' ops differ")

@@ -19,12 +19,14 @@ from reference import (
 )
 
 import p2ptree
-from p2ptree.runtime.cpu.plans import cpu_ladder
-from p2ptree.runtime.cpu.rank import TUNING, RankEngine, scratch_bytes
-from p2ptree.runtime.job import Job
-from p2ptree.runtime.lanes import compile_rung, ladder_of
-from p2ptree.runtime.layout import Layout, Tuning
-from p2ptree.runtime.tables import ALL_REDUCE, BROADCAST, MAX_DEVICES, REDUCE, dtype_of
+from p2ptree._native import Call
+from p2ptree.runtime.calls.views import dtype_of
+from p2ptree.runtime.engines.cpu.rank import TUNING, SharedMemoryEngine, scratch_bytes
+from p2ptree.runtime.membership.lifelines import JoinedMembership
+from p2ptree.runtime.schedules.ladders import cpu_ladder, ladder_of
+from p2ptree.runtime.schedules.lanes import compile_rung
+from p2ptree.runtime.schedules.layout import Layout, Tuning
+from p2ptree.runtime.tables import ALL_REDUCE, BROADCAST, MAX_DEVICES, REDUCE
 from p2ptree.topology import synthetic
 
 
@@ -93,13 +95,15 @@ PLANS = {
 @pytest.mark.parametrize("plan", PLANS.values(), ids=PLANS)
 def test_any_plan_runs_through_tiny_slots(plan):
     def work(name, rank, size):
-        engine = RankEngine(Job(name, rank, size, False, 60), ladder_of(plan), Tuning(1, 128, 256, 1 << 20))
+        membership = JoinedMembership(60, rank, range(size), remote=False)
+        membership.join(name, has_gpu=False)
+        engine = SharedMemoryEngine(membership, ladder_of(plan), Tuning(1, 128, 256, 1 << 20))
         for (type_, dtype), op, root in zip(
             itertools.cycle(enumerate(map(dtype_of, range(4)))), itertools.cycle([1, 0, 2]), range(size)
         ):
             inputs = rough_inputs(size, 9001 + root, dtype)
             total = planned_result(plan, inputs, OPS[op])
-            private, shared = np.empty_like(total), engine.empty(total.shape, dtype)
+            private, shared = np.empty_like(total), engine.empty(total.shape, dtype, total.nbytes)
             for collective, array, writes, expected in (
                 (ALL_REDUCE, private, True, total),
                 (ALL_REDUCE, shared if rank == root else private, True, total),  # a mixture takes the lanes
@@ -108,7 +112,9 @@ def test_any_plan_runs_through_tiny_slots(plan):
             ):
                 array[:] = inputs[rank]
                 address = array.ctypes.data
-                engine.run((collective, array.nbytes, type_, op, root), [address], [address if writes else 0])
+                engine.run(
+                    Call(collective, array.nbytes, type_, op, root, [(address, address * writes, None, 0)])
+                )
                 assert_same_bits(array, expected, (collective, root))
 
     run_ranks(work, len(plan.devices))

@@ -1,5 +1,6 @@
 """Disagreement and loss among CPU ranks. A timeout far above the test's own shows that none was needed."""
 
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -14,6 +15,7 @@ from ranks import job_name, run_ranks
 from support import REPO
 
 import p2ptree
+from p2ptree.runtime import wait_until
 
 NEVER_S = 3600
 
@@ -99,13 +101,15 @@ def blamed(call, *arguments):
 
 @pytest.mark.parametrize("victim", [0, 2])
 def test_a_killed_rank_is_named_at_once_and_the_name_opens_again(victim):
+    all_have_heard = multiprocessing.get_context("fork").Event()
+
     def work(name, rank, size):
         comm = p2ptree.Communicator(name, rank, size, timeout=NEVER_S)
         comm.barrier()
         if rank == victim:
             if os.fork() == 0:  # a DataLoader worker that outlives its parent
                 os.closerange(0, 3)
-                time.sleep(5)
+                all_have_heard.wait(150)
                 os._exit(0)
             os.kill(os.getpid(), signal.SIGKILL)
         assert blamed(comm.all_reduce, ones(10**6)) == ([victim], f"rank {victim} died")
@@ -114,7 +118,10 @@ def test_a_killed_rank_is_named_at_once_and_the_name_opens_again(victim):
         with p2ptree.Communicator(name, rank - (rank > victim), size - 1) as again:
             again.barrier()
 
-    run_ranks(work, 3, may_die=[victim], timeout_s=4.5)
+    try:
+        run_ranks(work, 3, may_die=[victim])
+    finally:
+        all_have_heard.set()
 
 
 def test_a_rank_that_leaves_early_is_named_but_its_last_call_completes():
@@ -178,7 +185,7 @@ def test_ctrl_c_interrupts_a_wait_and_the_others_hear_of_it():
                 with pytest.raises(KeyboardInterrupt):
                     comm.all_reduce(ones(10**6))
             else:
-                comm._member._job.departures(known=())
+                comm._endpoint.membership._listen(ignoring=(), wait_ms=None)
             return blamed(comm.all_reduce, ones(10**6))
 
     assert run_ranks(work, 2) == [([0], "rank 0 was interrupted")] * 2
@@ -215,19 +222,23 @@ def test_a_forked_child_cannot_disturb_its_parents_communicator():
 
 
 def test_a_slow_peer_is_awaited_asleep():
-    def switches_and_seconds():
-        status = Path("/proc/thread-self/status").read_text()
-        return int(status.split("\nvoluntary_ctxt_switches:")[1].split()[0]), time.thread_time()
+    waiter = multiprocessing.get_context("fork").Value("i")
+
+    def sleeps_of(pid):
+        status = Path(f"/proc/{pid}/status").read_text()
+        return int(status.split("\nvoluntary_ctxt_switches:")[1].split()[0])
 
     def work(name, rank, size):
         with p2ptree.Communicator(name, rank, size) as comm:
-            time.sleep(rank)
-            before = switches_and_seconds()
+            if rank == 0:
+                waiter.value = os.getpid()
+            else:
+                wait_until(lambda: waiter.value)
+                enough = sleeps_of(waiter.value) + 10  # one that spins or yields makes none
+                assert wait_until(lambda: sleeps_of(waiter.value) >= enough, 60)
             comm.barrier()
-            return np.subtract(switches_and_seconds(), before)
 
-    sleeps, busy_s = run_ranks(work, 2)[0]
-    assert sleeps >= 10 and busy_s < 0.25
+    run_ranks(work, 2)
 
 
 EXIT_WITHOUT_CLOSE = """

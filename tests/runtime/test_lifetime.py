@@ -7,7 +7,7 @@ import pytest
 
 DROPPED = """
 import p2ptree
-from p2ptree.runtime import lifetime
+from p2ptree.runtime.membership import lifetime
 
 class Owner: ...
 

@@ -304,9 +304,9 @@ def test_an_engine_that_made_room_for_a_failed_opening_is_opened_again(monkeypat
     with p2ptree.Reducer() as reducer:
         for count in (*range(2, 10), 2):
             reducer.all_reduce(list(np.ones((count, 3))))
-        evicted = reducer._engines._latest
+        evicted = reducer._engines.latest
         with monkeypatch.context() as patch, pytest.raises(MemoryError):
-            patch.setattr("p2ptree.runtime.engines.PoolEngine", out_of_memory)
+            patch.setattr("p2ptree.runtime.engine_cache.PoolEngine", out_of_memory)
             reducer.all_reduce(list(np.ones((10, 3))))
         reducer.all_reduce(list(np.ones((2, 3))))
-        assert reducer._engines._latest is not evicted
+        assert reducer._engines.latest is not evicted

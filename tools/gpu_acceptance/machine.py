@@ -42,7 +42,7 @@ def main() -> None:
 
     try:
         tell(topology=p2ptree.probe().to_dict())
-        import p2ptree.runtime.cuda
+        import p2ptree.runtime.gpu
     except p2ptree.InputError as error:
         sys.exit(str(error))
     import cupy
@@ -52,12 +52,12 @@ def main() -> None:
     gpus = range(runtime.getDeviceCount())
     tell(
         gpus=len(gpus),
-        exclusive=[gpu for gpu in gpus if runtime.deviceGetAttribute(runtime.cudaDevAttrComputeMode, gpu)],
+        exclusive=[gpu for gpu in gpus if runtime.deviceGetAttribute(runtime.gpuDevAttrComputeMode, gpu)],
         watchdog=[
-            gpu for gpu in gpus if runtime.deviceGetAttribute(runtime.cudaDevAttrKernelExecTimeout, gpu)
+            gpu for gpu in gpus if runtime.deviceGetAttribute(runtime.gpuDevAttrKernelExecTimeout, gpu)
         ],
         multiprocessors=[
-            runtime.deviceGetAttribute(runtime.cudaDevAttrMultiProcessorCount, gpu) for gpu in gpus
+            runtime.deviceGetAttribute(runtime.gpuDevAttrMultiProcessorCount, gpu) for gpu in gpus
         ],
     )
     with warnings.catch_warnings(action="ignore"):

@@ -16,7 +16,7 @@ from cupy.cuda import runtime
 import p2ptree
 from gpu_acceptance.rig import GPUS, ROUTES, Rig
 from p2ptree.cli.options import parse_size
-from p2ptree.runtime.cuda.opening import Sizing, sizing
+from p2ptree.runtime.engines.cuda.opening import Sizing, sizing
 from p2ptree.trials import buffers
 from p2ptree.trials.exact import Pattern
 from p2ptree.trials.sweep import sizes_between
@@ -123,7 +123,7 @@ def by_setting(largest: int) -> Iterator[dict[str, Any]]:
         with rig.reducer() as reducer:
             rows = list(allreduces(rig, reducer, sizes))
             # A card may have no room for what the sizing asks, so what was launched is recorded too.
-            tuning = reducer._engines.engine_for(rig.gpus).fabric.layout.tuning  # type: ignore[union-attr]
+            tuning = reducer._engines.engine_for(tuple(rig.gpus)).fabric.layout.tuning  # type: ignore[attr-defined]
         yield {"route": route, "change": change, "tuning": asdict(tuning), "rows": rows}
 
 

@@ -1,0 +1,81 @@
+// A GPU that drives a display may not run a kernel for long, so its stream waits for late ranks instead.
+//
+// The stream writes the call's timeout in milliseconds to `Status::knock`, and waits until that is 0 again.
+// A thread clears it once all ranks have come, or the call is lost. It needs neither CUDA nor the GIL, so
+// it works whatever the caller is doing, and for a replayed graph too.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <thread>
+#include <vector>
+
+#include "../cpu/thread.h"
+#include "../protocol.h"
+
+namespace p2ptree {
+
+inline Post post_in(const Status& status, u64 number) {
+  const Post& post = status.posts[number & 1];
+  return {{Thread::load_post(&post.words[0]), Thread::load_post(&post.words[1])}};
+}
+
+inline bool has_arrived(const Status& status, u64 number) {
+  return Thread::load_relaxed(&status.ready_for) >= number || is_post_of(post_in(status, number), number);
+}
+
+class Gate {
+ public:
+  // `ranks` are those on the GPU, and the first one's Status has the knock.
+  Gate(Status* statuses, u32 size, std::vector<u32> ranks)
+      : statuses_(statuses), size_(size), ranks_(std::move(ranks)), keeper_([this] { keep(); }) {}
+
+  ~Gate() {
+    closing_ = true;
+    keeper_.join();
+  }
+
+ private:
+  static constexpr u64 kYieldNs = 1'000'000, kLongestNapNs = 1'000'000;
+
+  template <class Done>
+  bool wait_until(Done done, u64 at_most_ns = ~0ull) const {
+    for (const u64 started_ns = Thread::now_ns(); !done();) {
+      const u64 waited_ns = Thread::now_ns() - started_ns;
+      if (closing_ || waited_ns > at_most_ns) return false;
+      if (waited_ns < kYieldNs) std::this_thread::yield();
+      else std::this_thread::sleep_for(std::chrono::nanoseconds(std::min(waited_ns / 50, kLongestNapNs)));
+    }
+    return true;
+  }
+
+  void keep() const {
+    Status& own = statuses_[ranks_[0]];
+    u32* knock = reinterpret_cast<u32*>(&own.knock);
+    const auto timeout_ns = [knock] { return __atomic_load_n(knock, __ATOMIC_ACQUIRE) * 1'000'000ull; };
+    while (wait_until(timeout_ns)) {
+      // The stream has waited for this GPU's earlier calls.
+      const u64 number = std::max(Thread::load_relaxed(&own.finished), kFirstCount) + 1;
+      for (const u32 rank : ranks_) Thread::store_relaxed(&statuses_[rank].ready_for, number);
+      const auto may_pass = [&] {
+        const u64 abort_from = Thread::load_relaxed(&own.abort_from);
+        return (abort_from && abort_from <= number) ||
+               std::all_of(statuses_, statuses_ + size_, [number](const Status& other) { return has_arrived(other, number); });
+      };
+      if (!wait_until(may_pass, timeout_ns())) {
+        Thread::store_relaxed(&own.timeout_ns, timeout_ns());
+        Thread::store_released(&own.outcome, kTimeout);
+        for (const u32 rank : ranks_) Thread::store_relaxed(&statuses_[rank].abort_from, number);
+      }
+      __atomic_store_n(knock, 0, __ATOMIC_RELEASE);
+    }
+  }
+
+  Status* const statuses_;
+  const u32 size_;
+  const std::vector<u32> ranks_;
+  std::atomic<bool> closing_{false};
+  std::thread keeper_;
+};
+
+}  // namespace p2ptree

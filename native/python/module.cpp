@@ -1,0 +1,211 @@
+// p2ptree._native. Its types are declared in p2ptree/_native.pyi.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+#include <sys/mman.h>
+
+#include <cstdio>
+
+#include "../cpu/combine.h"
+#include "../cpu/pool.h"
+#include "../cpu/rank.h"
+#include "../cuda/launcher.h"
+#include "call.h"
+#include "turn.h"
+
+using namespace p2ptree;
+
+namespace {
+
+using Unlocked = nb::call_guard<nb::gil_scoped_release>;
+using PartTuple = std::tuple<Address, Address, std::optional<int>, u64>;
+
+u64 nanoseconds(double seconds) { return u64(seconds * 1e9); }
+
+std::vector<Forest> forests_of(const std::vector<std::vector<Tree>>& plans) { return {plans.begin(), plans.end()}; }
+
+void make_call(ProcessCall* call, u32 collective, u64 bytes, u32 type, u32 op, u32 root, const std::vector<PartTuple>& parts,
+               u64 label) {
+  new (call) ProcessCall{{collective, type, op, root, bytes, label, 0, 0, 0, 0}, {}};
+  for (const auto& [input, output, gpu, stream] : parts) call->parts.push_back({input, output, gpu.value_or(kHostMemory), stream});
+}
+
+std::optional<int> gpu_of(const Part& part) { return part.gpu == kHostMemory ? std::nullopt : std::optional(part.gpu); }
+
+nb::tuple gpus_of(const ProcessCall& call) {
+  const auto gpus = nb::steal<nb::tuple>(PyTuple_New(call.parts.size()));
+  for (size_t i = 0; i < call.parts.size(); ++i) PyTuple_SET_ITEM(gpus.ptr(), i, nb::cast(gpu_of(call.parts[i])).release().ptr());
+  return gpus;
+}
+
+std::optional<ProcessCall> posted_call(Address status, u64 number) {
+  const Post post = post_in(*at<Status>(status), number);
+  return is_post_of(post, number) ? std::optional(ProcessCall{call_of(post), {}}) : std::nullopt;
+}
+
+void run_pool(Pool& pool, const ProcessCall& call) {
+  Arrays arrays;
+  arrays.size = pool.size;
+  for (u32 i = 0; i < arrays.size; ++i)
+    arrays.inputs[i] = at<char>(call.parts.at(i).input), arrays.outputs[i] = at<char>(call.parts[i].output);
+  pool.run(call.common, arrays);
+}
+
+// Running Python code also runs signal handlers, which is how Ctrl-C ends a wait.
+Lookout lookout_of(nb::handle callable) {
+  return [callable] {
+    const nb::gil_scoped_acquire locked;
+    callable();
+  };
+}
+
+u32 run_rank(Rank& rank, const ProcessCall& asked, double timeout_s, nb::handle lookout) {
+  Call call = asked.common;
+  call.timeout_ns = nanoseconds(timeout_s), call.input = asked.parts.at(0).input, call.output = asked.parts[0].output;
+  const bool in_place = !call.output || call.output == call.input;
+  const Location location = in_place ? rank.locate(call.input, call.bytes) : Location{};  // the GIL guards segments
+  const nb::gil_scoped_release unlocked;
+  return rank.run(call, location, lookout_of(lookout));
+}
+
+[[noreturn]] void raise_errno() {
+  PyErr_SetFromErrno(PyExc_OSError);
+  throw nb::python_error();
+}
+
+// Python has os.memfd_create only if it was built against a recent C library, and conda-forge's is not.
+int anonymous_file() {
+  constexpr int kCloseOnExec = 1;
+  const int descriptor = syscall(SYS_memfd_create, "p2ptree", kCloseOnExec);
+  if (descriptor < 0) raise_errno();
+  return descriptor;
+}
+
+// Unlike Python's mmap, this holds no descriptor. Even with none to map it is shared: after a fork, a
+// write to private memory could move to a new page and leave the GPU reading the old one.
+struct Mapping {
+  Mapping(int descriptor, u64 bytes)
+      : memory(mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | (descriptor < 0 ? MAP_ANONYMOUS : 0), descriptor, 0)),
+        bytes(bytes) {
+    if (memory == MAP_FAILED) raise_errno();
+  }
+  Mapping(const Mapping&) = delete;
+  ~Mapping() { munmap(memory, bytes); }
+
+  void* memory;
+  u64 bytes;
+};
+
+// NumPy cannot import bfloat16 by DLPack.
+nb::tuple describe_dlpack(nb::handle capsule) {
+  nb::ndarray<> writable;
+  const bool is_writable = nb::try_cast(capsule, writable, false);
+  const auto view = is_writable ? nb::ndarray<nb::ro>(writable) : nb::cast<nb::ndarray<nb::ro>>(capsule, false);
+  nb::list shape, strides;
+  for (size_t i = 0; i < view.ndim(); ++i) shape.append(view.shape(i)), strides.append(view.stride(i));
+  const nb::capsule owner(new auto(view), [](void* held) noexcept { delete static_cast<nb::ndarray<nb::ro>*>(held); });
+  return nb::make_tuple(reinterpret_cast<Address>(view.data()), view.dtype().code, view.dtype().bits, shape, strides,
+                        is_writable, owner);
+}
+
+void bind_calls(nb::module_& m) {
+  const auto any = nb::arg().none();
+  nb::class_<ProcessCall>(m, "Call")
+      .def("__init__", make_call, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg("label") = 0)
+      .def_prop_ro("collective", [](const ProcessCall& call) { return call.common.collective; })
+      .def_prop_ro("nbytes", [](const ProcessCall& call) { return call.common.bytes; })
+      .def_prop_ro("type", [](const ProcessCall& call) { return call.common.type; })
+      .def_prop_ro("op", [](const ProcessCall& call) { return call.common.op; })
+      .def_prop_ro("root", [](const ProcessCall& call) { return call.common.root; })
+      .def_prop_ro("label", [](const ProcessCall& call) { return call.common.label; })
+      .def_prop_ro("on_gpu", [](const ProcessCall& call) { return call.parts.at(0).gpu != kHostMemory; })
+      .def_prop_ro("gpus", gpus_of)
+      .def("part", [](const ProcessCall& call, size_t position) {
+        const Part& part = call.parts.at(position);
+        return PartTuple{part.input, part.output, gpu_of(part), part.stream};
+      });
+
+  nb::class_<CallBuilder>(m, "CallBuilder")
+      .def(nb::init<nb::dict, nb::dict, nb::dict, nb::callable>())
+      .def("for_rank", &CallBuilder::for_rank, nb::arg(), nb::arg(), nb::arg(), nb::arg(), any, any, any, any, any)
+      .def("for_devices", &CallBuilder::for_devices, nb::arg(), nb::arg(), any, any, any, any, any);
+
+  nb::class_<Turn>(m, "Turn")
+      .def(nb::init<>())
+      .def("__enter__", Turn::enter)
+      .def("__exit__", Turn::exit, any, any, any)
+      .def("take", &Turn::take)
+      .def("give_back", &Turn::give_back)
+      .def("forget_holder", &Turn::forget_holder)
+      .def_prop_ro("is_taken", &Turn::is_taken)
+      .def_prop_ro("is_mine", &Turn::is_mine)
+      .def_rw("barred", &Turn::barred);
+
+  m.def("posted_call", posted_call);
+  m.def("has_arrived", [](Address status, u64 number) { return has_arrived(*at<Status>(status), number); });
+}
+
+void bind_cpu(nb::module_& m) {
+  nb::class_<Pool>(m, "Pool")
+      .def("__init__",
+           [](Pool* pool, u32 size, std::vector<u64> limits, const std::vector<std::vector<Tree>>& plans, u32 threads) {
+             new (pool) Pool(size, Ladder(std::move(limits)), forests_of(plans), threads);
+           })
+      .def("run", run_pool, Unlocked())
+      .def("stop", &Pool::stop);
+
+  nb::class_<Exchange>(m, "Exchange")
+      .def(nb::init<u32, u32, Address, u64, u64>())
+      .def_static("bytes_for", Exchange::bytes_for);
+
+  nb::class_<Rank>(m, "Rank")
+      .def("__init__",
+           [](Rank* rank, Address member, Address bell, std::vector<u64> limits,
+              const std::vector<std::vector<Tree>>& plans, const Exchange& exchange, bool crowded) {
+             new (rank) Rank(member, bell, Ladder(std::move(limits)), forests_of(plans), exchange, crowded);
+           })
+      .def("run", run_rank)
+      .def("recover",
+           [](Rank& rank, double timeout_s, nb::handle lookout) -> u32 { return rank.recover(nanoseconds(timeout_s), lookout_of(lookout)); },
+           Unlocked())
+      .def("add_segment", &Rank::add_segment)
+      .def("remove_segment", &Rank::remove_segment);
+
+  m.def("with_exact_floats", [](nb::callable arithmetic) {
+    [[maybe_unused]] const ExactFloats exact;
+    arithmetic();
+  });
+}
+
+void bind_cuda(nb::module_& m) {
+  nb::class_<Launcher>(m, "Launcher")
+      .def(nb::init<>())
+      .def("add_gpu", &Launcher::add_gpu)
+      .def("add_gate", &Launcher::add_gate)
+      .def("launch",
+           [](Launcher& launcher, const ProcessCall& call, u32 program, u32 workers, double timeout_s) {
+             launcher.launch(call, program, workers, nanoseconds(timeout_s));
+           },
+           Unlocked())
+      .def("precede", &Launcher::precede, Unlocked())
+      .def("has_ended", &Launcher::has_ended, Unlocked())
+      .def("close", &Launcher::close, Unlocked());
+}
+
+}  // namespace
+
+NB_MODULE(_native, m) {
+  nb::set_leak_warnings(false);  // a daemon thread may hold an engine at exit
+  bind_calls(m), bind_cpu(m), bind_cuda(m);
+
+  nb::class_<Mapping>(m, "Mapping")
+      .def(nb::init<int, u64>())
+      .def_prop_ro("address", [](const Mapping& mapping) { return reinterpret_cast<Address>(mapping.memory); });
+
+  m.def("anonymous_file", anonymous_file);
+  m.def("describe_dlpack", describe_dlpack);
+  // An exception in an exit handler does not change the exit status. This does, after all have run.
+  m.def("fail_at_exit", [] { Py_AtExit([] { std::fflush(nullptr), _exit(1); }); });
+}

@@ -1,0 +1,227 @@
+"""One rank's end of a job. A Communicator and a torch group are faces of it."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from copy import copy
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from p2ptree._native import Call
+from p2ptree.errors import Error, InputError
+from p2ptree.runtime import settings
+from p2ptree.runtime.calls import arguments, averaging
+from p2ptree.runtime.calls.building import call_for_rank, checked_for_rank
+from p2ptree.runtime.calls.views import View
+from p2ptree.runtime.engines.cpu.rank import SharedMemoryEngine
+from p2ptree.runtime.engines.interface import HostEngine, RankEngine
+from p2ptree.runtime.engines.machines.engine import MachinesEngine
+from p2ptree.runtime.membership.failure import Failure
+from p2ptree.runtime.membership.leaders import Leaders, Network
+from p2ptree.runtime.membership.lifelines import JoinedMembership
+from p2ptree.runtime.membership.machines import Machines
+from p2ptree.runtime.membership.turns import Turns
+from p2ptree.runtime.schedules.ladders import cpu_ladder, ladder_named
+
+if TYPE_CHECKING:
+    from p2ptree.runtime.engines.cuda.engine import CudaEngine
+
+T = TypeVar("T")
+
+
+class Endpoint(Turns):
+    """Opening waits for all ranks. Of a job on several machines, each leader brings a `network`."""
+
+    cpu: SharedMemoryEngine  # of this machine's ranks
+    _host: HostEngine  # takes arrays in host memory
+    _main: RankEngine  # sees every call; else a host array and a GPU array would never meet
+
+    def __init__(
+        self,
+        name: str,
+        machines: Machines,
+        device: int | None,
+        timeout_s: float,
+        network: Network | None = None,
+    ) -> None:
+        super().__init__("Communicator")
+        self.rank, self.size, self.device, self._timeout_s = machines.rank, machines.size, device, timeout_s
+        self._gpu_or_host = -1 if device is None else device
+        self._log = settings.log()
+        numbers = [machines.numbers[rank] for rank in machines.neighbours]
+        self.membership = JoinedMembership(timeout_s, machines.local_rank, numbers, bool(machines.others))
+        self.membership.on_failure.append(self._refuse_from_now_on)
+        self._leaders = Leaders(network, machines, self.membership) if network else None
+        self._gpu: CudaEngine | None = None
+        try:
+            with self:
+                self.membership.join(
+                    f"{name}-{machines.own}" if machines.others else name, device is not None
+                )
+                self._open_engines(machines)
+        except BaseException:
+            self.close(abandon=True)
+            raise
+
+    def _open_engines(self, machines: Machines) -> None:
+        self._main = self._host = self.cpu = SharedMemoryEngine(
+            self.membership, cpu_ladder(range(len(machines.neighbours)))
+        )
+        if self.device is not None:
+            from p2ptree.runtime.engines.cuda.placement import open_in_job
+
+            self._main = self._gpu = open_in_job(self.cpu, self.device)
+            self.membership.lookouts.append(self._gpu.check)
+            self.membership.watch(self._gpu.board.abort_lost_calls)  # a kernel waits while the caller goes on
+        if machines.local_rank == 0:
+            self._log.info("plan for %d ranks: %s", self.cpu.size, ladder_named(self._main.ladder))
+        if machines.others:
+            self._main = self._host = MachinesEngine(
+                machines, self._leaders, self.cpu, self._gpu, self.device
+            )
+            self._main.agree("its opening")
+
+    @property
+    def uses_gpus(self) -> bool:
+        return self._gpu is not None
+
+    @property
+    def found_faulty_edges(self) -> bool:
+        return bool(self._gpu and self._gpu.faults)
+
+    # Calls. Each takes the turn.
+
+    def collective(
+        self, collective: int, array: Any, op: Any, root: Any, out: Any = None, stream: Any = None
+    ) -> None:
+        with self:
+            call = call_for_rank(
+                self.rank, self.size, self._gpu_or_host, collective, array, op, root, out, stream
+            )
+            if call is not None:
+                self.run(call)
+                return
+            with self.checking():
+                checked = checked_for_rank(
+                    self.rank, self.size, self.device, collective, array, op, root, out, stream
+                )
+            checked.send(self.run)
+
+    def all_reduce_many(self, arrays: Sequence[Any], op: str, words: str) -> None:
+        """One message for each type, once the ranks have agreed on `words`."""
+        with self:
+            with self.checking():
+                views = list(filter(None, self.views_of(arrays, "tensors")))
+            self._main.agree(words, wait=False)
+            for type_ in dict.fromkeys(view.type for view in views):
+                alike = [view for view in views if view.type == type_]
+                averaging.reduce_together([alike], arguments.op_code(op), self.run)
+
+    def agree(self, words: str, wait: bool = True) -> None:
+        """Raises MismatchError unless all ranks give the same words; without `wait`, a GPU does later."""
+        with self:
+            self._main.agree(words, wait)
+
+    def precede(self, stream: int) -> None:
+        """Makes a stream wait for the calls so far. A capturing one waits for those of its graph."""
+        with self:
+            if self._gpu:
+                self._gpu.fabric.launcher.precede(stream)
+
+    def synchronize(self) -> None:
+        with self:
+            self._main.synchronize()
+
+    # Parts of a call, for one who holds the turn.
+
+    def run(self, call: Call) -> None:
+        if self._main is self._host or call.on_gpu:
+            self._main.run(call)
+        else:
+            self._main.agree("an array in host memory")
+            self._host.run(call)
+
+    @contextmanager
+    def checking(self) -> Iterator[None]:
+        """Wraps the checks of a call's arguments."""
+        try:
+            yield
+        except InputError as error:
+            self._main.refuse(error)
+
+    def views_of(self, arrays: object, name: str) -> list[View | None]:
+        views = averaging.views_of(arrays, name)
+        for view in filter(None, views):
+            arguments.check_place(view, self.device)
+        return views
+
+    def gather(self, value: T, value_type: type[T], purpose: str) -> list[T]:
+        """Every rank's value."""
+        for engine in dict.fromkeys((self._main, self._host)):
+            engine.agree(purpose, wait=False)
+        return self._host.gather(value, value_type)
+
+    # For any thread, at any time.
+
+    def check(self) -> None:
+        """Raises what a call would, after a failure, a close or a fork, or from inside a call."""
+        gpu = self._gpu
+        if self.is_mine:
+            self.refuse()
+        if self._refusal:
+            raise copy(self._refusal)
+        if gpu:
+            gpu.check()
+
+    def set_timeout(self, timeout_s: float) -> None:
+        self._timeout_s = timeout_s
+        self.membership.set_timeout(timeout_s)
+
+    @contextmanager
+    def limited_to(self, timeout_s: float | None) -> Iterator[None]:
+        """Gives the calls inside a timeout of their own."""
+        self.membership.set_timeout(timeout_s or self._timeout_s)
+        try:
+            yield
+        finally:
+            self.membership.set_timeout(self._timeout_s)
+
+    def interrupt(self, error: BaseException) -> None:
+        """Ends the running call, and the job, for one whose wait for it has raised."""
+        self.membership.note(error)
+
+    def give_up(self, limit_s: float) -> Error:
+        """Ends the running call, and the job, for one who has waited that long. Returns what to raise."""
+        return copy(self._refusal) if self._refusal else self.membership.fail(self._main.blame(limit_s))
+
+    def _refuse_from_now_on(self, failure: Failure) -> None:
+        self._bar(self._refusal or failure.error())
+
+    def _note(self, error: BaseException) -> None:
+        self.membership.note(error)
+        if self._leaders and self.membership.failure:
+            self._leaders.tell(self.membership.failure)
+
+    def _end_running_call(self) -> None:
+        self.membership.leave()
+
+    def _disown(self) -> None:
+        self._bar(InputError("this Communicator belongs to the parent process; open one in the child"))
+
+    def _release(self, abandon: bool) -> None:
+        gpu, leaders, membership = self._gpu, self._leaders, self.membership
+        cpu = vars(self).pop("cpu", None)
+        self._gpu = self._leaders = None
+        self._main = self._host = HostEngine()
+        with ExitStack() as closing:
+            if leaders:
+                closing.callback(lambda: leaders.close(membership.leave()))
+            closing.callback(membership.close)
+            if gpu:
+                gpu.close(abandon)
+        if cpu:
+            calls, waited_s = map(
+                sum, zip(*(engine.board.usage() for engine in (cpu, gpu) if engine), strict=True)
+            )
+            number = membership.numbers[membership.rank]
+            self._log.info(
+                "rank %d spent %.3f s of %d calls waiting for other ranks", number, waited_s, calls
+            )

@@ -1,0 +1,1 @@
+"""What runs a Call: on the CPU, on GPUs, or across machines."""

@@ -1,0 +1,95 @@
+"""The CUDA engine, of a Reducer or a Communicator."""
+
+import threading
+from bisect import bisect_left
+from collections.abc import Sequence
+
+from p2ptree._native import Call
+from p2ptree.planning import Rung
+from p2ptree.runtime.engines.cuda.fabric import EdgeFault, Fabric, launch_order
+from p2ptree.runtime.engines.interface import RankEngine
+from p2ptree.runtime.membership import lifetime
+from p2ptree.runtime.membership.failure import Failure
+from p2ptree.runtime.membership.waiting import wait_until
+from p2ptree.runtime.schedules.ladders import limits_of
+from p2ptree.runtime.tables import MISMATCH
+
+_SHOT_BYTES_PER_THREAD = 16
+
+
+class CudaEngine(RankEngine):
+    """After any failure on the GPUs, every call raises it. `faults` are the edges that were planned round."""
+
+    def __init__(self, fabric: Fabric, ladder: Sequence[Rung], faults: Sequence[EdgeFault]) -> None:
+        self.fabric, self.board, self.ladder, self.faults = fabric, fabric.board, ladder, faults
+        self.membership = fabric.participants.membership
+        self._limits, self._one_shot = limits_of(ladder), [rung.plan.one_shot for rung in ladder]
+        self._workers, self._shot_block_bytes = (
+            fabric.layout.tuning.workers,
+            _SHOT_BYTES_PER_THREAD * fabric.threads,
+        )
+        self._statuses = [(rank, self.board.statuses[rank]) for rank in fabric.participants.gpus]
+        # A launch can block, so ranks that are threads of one process must not share a lock.
+        self._order = launch_order if len(fabric.own_streams) > 1 else threading.RLock()
+        self.membership.on_failure.append(lambda _: fabric.abort())
+        lifetime.running.add(self)
+
+    @property
+    def failed(self) -> bool:
+        return self.membership.failure is not None or any(status.outcome for _, status in self._statuses)
+
+    def check(self) -> None:
+        """Raises what has gone wrong so far. It reads host memory only."""
+        membership = self.membership
+        if membership.failure:
+            raise membership.failure.error()
+        for rank, status in self._statuses:
+            if outcome := status.outcome:
+                if outcome == MISMATCH:
+                    raise membership.fail(self.board.mismatch(self.board.last_finished(rank) + 1))
+                timeout_s = status.timeout_ns / 1e9 - (membership.wait_s - membership.timeout_s)
+                raise membership.fail(self.board.loss(rank, timeout_s))
+
+    def run(self, call: Call) -> None:
+        self.check()
+        nbytes, workers = call.nbytes, self._workers
+        program = bisect_left(self._limits, nbytes)
+        if not nbytes or self._one_shot[program]:
+            workers = min(workers, nbytes // self._shot_block_bytes + 1)
+        try:
+            with self._order:
+                self.fabric.launcher.launch(call, program, workers, self.membership.wait_s)
+        except RuntimeError as error:
+            # Some GPUs may have been launched, and would wait for the rest.
+            ranks = [self.membership.numbers[rank] for rank, _ in self._statuses]
+            raise self.membership.fail(
+                Failure("failed", ranks, f"a call could not be launched ({error})")
+            ) from error
+
+    def agree(self, words: str, wait: bool = True) -> None:
+        ((gpu, stream),) = self.fabric.own_streams.items()
+        self.run(self.board.agreement(words, gpu, stream))
+        if wait:
+            self.synchronize()
+
+    def blame(self, limit_s: float) -> Failure:
+        return self.board.loss(self.membership.rank, limit_s)
+
+    def synchronize(self) -> None:
+        wait_until(lambda: self.failed or self.fabric.launcher.has_ended())
+        self.check()
+
+    def abandon(self) -> None:
+        """Gives up the calls that are still running. An error that they have met already is kept."""
+        if not self.failed:
+            self.membership.leave()
+        self.fabric.abort()
+
+    def close(self, abandon: bool) -> None:
+        try:
+            if self.membership.failure is None:
+                self.check() if abandon else self.synchronize()
+        finally:
+            self.membership.leave()
+            self.membership.on_failure.clear()
+            self.fabric.close()

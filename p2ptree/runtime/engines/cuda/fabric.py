@@ -1,0 +1,226 @@
+"""A layout made real: scratch on each GPU and in pinned host memory, mapped wherever it is needed."""
+
+import ctypes
+import os
+import secrets
+import threading
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from typing import Literal, NamedTuple, TypeVar
+
+from cupy.cuda import runtime
+
+from p2ptree._native import Launcher
+from p2ptree.errors import InputError
+from p2ptree.runtime.engines.board import Board
+from p2ptree.runtime.engines.interface import HostEngine
+from p2ptree.runtime.gpu.current import on_gpu
+from p2ptree.runtime.gpu.kernel import kernels_on
+from p2ptree.runtime.gpu.memory import DeviceMemory, peer_access
+from p2ptree.runtime.membership.membership import Membership
+from p2ptree.runtime.membership.waiting import wait_until
+from p2ptree.runtime.schedules.layout import HOST, STALE_STAMP_BYTE, Layout
+
+T = TypeVar("T")
+_PORTABLE_AND_MAPPED = 3
+_DETACH_GRACE_S = 2.0
+_ABORT_GRACE_S = 5.0  # a kernel notices an abort in microseconds, once the work ahead of it is done
+_PROCESS_SALT = secrets.token_hex(8)  # ranks in different containers can have the same pid
+
+# Two reducers that launched in different orders on two GPUs could each wait behind the other. Opening
+# and closing take the lock too: they allocate, and that can wait for a call that is half launched.
+launch_order = threading.RLock()
+
+
+class Participants(NamedTuple):
+    """The processes that hold a plan's devices. A Reducer is the only one, and has no `host`."""
+
+    membership: Membership
+    gpus: dict[int, int]  # the CUDA ordinal of each rank in this process
+    host: HostEngine | None = None
+
+    @property
+    def size(self) -> int:
+        return self.host.size if self.host else len(self.gpus)
+
+    def gather(self, value: T, value_type: type[T]) -> list[T]:
+        """Each process's value."""
+        return self.host.gather(value, value_type) if self.host else [value]
+
+
+class EdgeFault(NamedTuple):
+    """Writes from `source` to `target` could not be enabled, arrived damaged, or never arrived."""
+
+    source: int
+    target: int
+    kind: Literal["refused", "corrupt", "silent"]
+    detail: str
+
+
+class _Export(NamedTuple):
+    rank: int
+    process: str
+    gpu: int
+    address: int
+    handle: bytes  # empty where CUDA IPC is not to be had
+
+
+# Scratch that a peer might still write to. It is freed once every rank has let go of it.
+_parked: list["Fabric"] = []
+_stuck: list["Fabric"] = []  # never freed, since their own kernels have not ended
+
+
+class Fabric:
+    """All participants make one together. It is ready to launch on if nothing was `refused`.
+
+    Devices that are `alone` agree their calls with nobody.
+    """
+
+    def __init__(self, participants: Participants, layout: Layout, threads: int, alone: bool = False) -> None:
+        self.participants, self.layout, self.threads = participants, layout, threads
+        self.board = Board(layout, layout.region_bytes[HOST], participants.membership)
+        self.scratch: dict[int, DeviceMemory] = {}
+        self.launcher = Launcher()
+        self.own_streams: dict[int, int] = {}  # by GPU
+        self._owned, self._borrowed = ExitStack(), ExitStack()
+        self._dead: set[int] = set()
+        try:
+            self._allocate()
+            bases, refused = self._connect()
+            if not refused:
+                self._write_tables(bases, alone)
+            # Also a barrier: nobody pushes before every table and buffer is ready.
+            self.refused = [fault for some in participants.gather(refused, list[EdgeFault]) for fault in some]
+        except BaseException:
+            self.close()
+            raise
+
+    def _allocate(self) -> None:
+        host, layout = self.board.memory.address, self.layout
+        for rank, gpu in self.participants.gpus.items():
+            kernels_on(gpu)
+            scratch = self.scratch[rank] = DeviceMemory(gpu, layout.region_bytes[rank])
+            self._owned.callback(scratch.free)
+            for place, nbytes in layout.stamped_buffers(rank):
+                if place.region == HOST:
+                    ctypes.memset(host + place.offset, STALE_STAMP_BYTE, nbytes)
+                else:
+                    scratch.fill(STALE_STAMP_BYTE, place.offset, nbytes)
+        gpu = next(iter(self.participants.gpus.values()))
+        try:
+            with on_gpu(gpu):
+                runtime.hostRegister(host, layout.region_bytes[HOST], _PORTABLE_AND_MAPPED)
+        except runtime.CUDARuntimeError as error:
+            raise InputError(
+                f"CUDA cannot pin {layout.region_bytes[HOST] >> 10} KiB of host memory ({error}); "
+                "free some, or raise the limit on locked memory (ulimit -l)"
+            ) from None
+        self._owned.callback(_on, gpu, runtime.hostUnregister, host)
+
+    def _connect(self) -> tuple[dict[int, dict[int, int]], list[EdgeFault]]:
+        """Where each local rank sees each region that it needs, and the regions that it cannot reach."""
+        process = f"{_PROCESS_SALT}-{os.getpid()}"
+        own = [_Export(rank, process, s.gpu, s.address, self._export(s)) for rank, s in self.scratch.items()]
+        self._mark_attached(True)
+        exports = {
+            export.rank: export for some in self.participants.gather(own, list[_Export]) for export in some
+        }
+        bases: dict[int, dict[int, int]] = {}
+        refused = []
+        for rank, scratch in self.scratch.items():
+            with on_gpu(scratch.gpu):
+                host = runtime.pointerGetAttributes(self.board.memory.address).devicePointer
+                bases[rank] = {HOST: host, rank: scratch.address}
+                for other in sorted(a + b - rank for a, b in self.layout.peers if rank in (a, b)):
+                    try:
+                        bases[rank][other] = self._reach(scratch.gpu, exports[other], process)
+                    except (runtime.CUDARuntimeError, LookupError) as error:
+                        refused.append(EdgeFault(rank, other, "refused", str(error).split(":")[0]))
+        return bases, refused
+
+    def _export(self, scratch: DeviceMemory) -> bytes:
+        if len(self.participants.gpus) < self.participants.size and self.layout.peers:
+            with on_gpu(scratch.gpu), suppress(runtime.CUDARuntimeError):
+                return bytes(runtime.ipcGetMemHandle(scratch.address))
+        return b""
+
+    def _reach(self, gpu: int, export: _Export, process: str) -> int:
+        if export.process == process:
+            if export.gpu != gpu:
+                peer_access.acquire(gpu, export.gpu)
+                self._borrowed.callback(peer_access.release, gpu, export.gpu)
+            return export.address
+        if not export.handle:
+            raise LookupError("no CUDA IPC")
+        address: int = runtime.ipcOpenMemHandle(export.handle)
+        self._borrowed.callback(_on, gpu, runtime.ipcCloseMemHandle, address)
+        return address
+
+    def _write_tables(self, bases: dict[int, dict[int, int]], alone: bool) -> None:
+        devices_on = defaultdict(list)
+        for position, (rank, scratch) in enumerate(self.scratch.items()):
+            offset = self.layout.members[rank].offset
+            scratch.write(self.layout.table(rank, bases[rank], alone), offset)
+            devices_on[scratch.gpu].append((position, rank, scratch.address + offset))
+        size, statuses = self.layout.size, self.layout.statuses.offset
+        for gpu, devices in devices_on.items():
+            with on_gpu(gpu):
+                self.own_streams[gpu] = self.launcher.add_gpu(
+                    kernels_on(gpu).collective, self.threads, devices
+                )
+                waits_for_others = not alone and len(devices) < size
+                if waits_for_others and runtime.deviceGetAttribute(runtime.cudaDevAttrKernelExecTimeout, gpu):
+                    host_on_gpu = bases[devices[0][1]][HOST]
+                    self.launcher.add_gate(self.board.memory.address + statuses, host_on_gpu + statuses, size)
+
+    def abort(self) -> None:
+        for rank in self.participants.gpus:
+            self.board.statuses[rank].abort_from = 1
+
+    def stop(self) -> bool:
+        """Aborts this process's kernels, and says whether they ended."""
+        self.abort()
+        return wait_until(self.launcher.has_ended, _ABORT_GRACE_S)
+
+    def _mark_attached(self, attached: bool) -> None:
+        for rank in self.participants.gpus:
+            self.board.statuses[rank].attached = attached
+
+    def close(self) -> None:
+        if not self.stop():
+            _stuck.append(self)
+            return
+        with launch_order:
+            self.launcher.close()
+            self._borrowed.close()
+        self._mark_attached(False)
+        # Peers' kernels may still be sending credits.
+        if self.layout.peers:
+            wait_until(self._peers_let_go, _DETACH_GRACE_S)
+        with launch_order:
+            _parked.append(self)
+            for fabric in [
+                fabric for fabric in _parked if not fabric.layout.peers or fabric._none_attached()
+            ]:
+                _parked.remove(fabric)
+                fabric._owned.close()
+
+    def _peers_let_go(self) -> bool:
+        membership = self.participants.membership
+        self._dead = {
+            rank
+            for rank, departure in membership.departures().items()
+            if departure.kind == "died" and membership.numbers[rank] in departure.ranks
+        }
+        return self._none_attached()
+
+    def _none_attached(self) -> bool:
+        return all(
+            rank in self._dead or not status.attached for rank, status in enumerate(self.board.statuses)
+        )
+
+
+def _on(gpu: int, release: Callable[[int], None], address: int) -> None:
+    with on_gpu(gpu):
+        release(address)

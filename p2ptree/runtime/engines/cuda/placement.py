@@ -1,0 +1,189 @@
+"""Finds the cards that a plan's devices are on, and opens an engine with the plans that fit them."""
+
+import os
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import combinations
+
+from cupy.cuda import runtime
+from msgspec.structs import replace
+
+from p2ptree.errors import InputError
+from p2ptree.planning import Plan, Rung, ladder
+from p2ptree.runtime import settings
+from p2ptree.runtime.engines.cuda.engine import CudaEngine
+from p2ptree.runtime.engines.cuda.fabric import Participants, launch_order
+from p2ptree.runtime.engines.cuda.opening import Card, card_of, open_engine
+from p2ptree.runtime.engines.interface import HostEngine
+from p2ptree.runtime.engines.options import Options
+from p2ptree.runtime.membership.failure import ranks_named
+from p2ptree.runtime.membership.membership import Membership
+from p2ptree.runtime.schedules.ladders import ladder_of, peer_pairs
+from p2ptree.runtime.schedules.schedule import RankPair
+from p2ptree.runtime.tables import MAX_MEMBERS_PER_GPU
+from p2ptree.topology import Topology, build
+from p2ptree.topology.probe import probe, probe_cards
+
+_NO_DRIVER, _NO_DEVICE = 35, 100
+
+
+@contextmanager
+def _plain_errors() -> Iterator[None]:
+    try:
+        yield
+    except runtime.CUDARuntimeError as error:
+        remedy = {
+            _NO_DRIVER: "there is no NVIDIA driver, or it is older than CuPy's CUDA; compare nvidia-smi",
+            _NO_DEVICE: "no GPU is visible; check CUDA_VISIBLE_DEVICES",
+        }.get(error.status, "`p2ptree doctor` looks for the cause")
+        raise InputError(f"CUDA failed ({error}): {remedy}") from error
+
+
+def open_in_process(options: Options, gpus: Sequence[int]) -> CudaEngine:
+    """For a Reducer whose arrays are on these CUDA ordinals."""
+    _check_placement(options, gpus)
+    with launch_order, _plain_errors():
+        live = probe()
+        topology, devices = options.topology, options.devices
+        if topology is None or devices is None:
+            topology, devices = _seen_from_ranks(live, gpus)
+        topology = topology.limited_to(settings.p2p_level())
+        planned = devices
+
+        def replan(failed: Collection[RankPair]) -> Sequence[Rung]:
+            if options.plan is not None:
+                return ladder_of(_by_host(options.plan, {*failed, *_beyond_level(live, gpus)}))
+            return _ladder_without(topology, planned, failed, options.algorithm)
+
+        if options.topology is not None or options.plan is not None:
+            _check_fit(replan(()), live, gpus)
+        participants = Participants(Membership(options.timeout_s), dict(enumerate(gpus)))
+        cards = {gpu: card_of(gpu) for gpu in set(gpus)}
+        return open_engine(
+            participants, [cards[gpu] for gpu in gpus], replan, options.verify, [f"GPU {gpu}" for gpu in gpus]
+        )
+
+
+def open_in_job(host: HostEngine, gpu: int) -> CudaEngine:
+    """For a Communicator. Ordinals mean nothing between processes, so ranks name their GPUs by bus id."""
+    with _plain_errors():
+        if not 0 <= gpu < (count := runtime.getDeviceCount()):
+            raise InputError(
+                f"device is {gpu}, but this process sees {count} GPU(s); "
+                "number devices within the machine, from 0"
+            )
+        numbers = host.membership.numbers
+        cards = host.gather(card_of(gpu), Card)
+        levels = set(host.gather(settings.p2p_level() or "SYS", str))
+        topology = None
+        if host.rank == 0:
+            _warn_of_sharing(cards, numbers)
+            bus_ids = list(dict.fromkeys(card.bus_id for card in cards))
+            topology, _ = _seen_from_ranks(
+                probe_cards(bus_ids), [bus_ids.index(card.bus_id) for card in cards]
+            )
+            for level in levels:
+                topology = topology.limited_to(level)
+
+        def replan(failed: Collection[RankPair]) -> Sequence[Rung]:
+            own = () if topology is None else _ladder_without(topology, range(host.size), failed, "auto")
+            return host.gather(tuple(own), tuple[Rung, ...])[0]
+
+        names = [f"rank {number} ({card.bus_id})" for number, card in zip(numbers, cards, strict=True)]
+        return open_engine(Participants(host.membership, {host.rank: gpu}, host), cards, replan, True, names)
+
+
+def _check_placement(options: Options, gpus: Sequence[int]) -> None:
+    gpu, sharing = Counter(gpus).most_common(1)[0]
+    if sharing > MAX_MEMBERS_PER_GPU:
+        raise InputError(
+            f"{sharing} arrays are on GPU {gpu}; one GPU holds at most {MAX_MEMBERS_PER_GPU} devices"
+        )
+    if len(set(gpus)) > 1 and os.environ.get("CUDA_LAUNCH_BLOCKING") == "1":
+        raise InputError(
+            "CUDA_LAUNCH_BLOCKING=1 makes the first GPU's kernel wait for others that can never be launched; "
+            "unset it, or use a process and a Communicator for each GPU"
+        )
+    # The devices of a saved machine or plan may be played by fewer GPUs.
+    is_saved = options.plan is not None if options.topology is None else options.topology.numbering != "cuda"
+    if options.devices is None or (is_saved and sharing > 1):
+        return
+    for index, (device, gpu) in enumerate(zip(options.devices, gpus, strict=True)):
+        if device != gpu:
+            raise InputError(
+                f"arrays[{index}] is on GPU {gpu}, but devices[{index}] is {device}; put it there"
+            )
+
+
+def _check_fit(rungs: Sequence[Rung], live: Topology, gpus: Sequence[int]) -> None:
+    remedy = "so it is not for these cards; leave it out to plan for this machine, or lower its P2P level"
+    for a, b in sorted(peer_pairs(rungs)):
+        if gpus[a] != gpus[b] and not live.pair(gpus[a], gpus[b]).p2p:
+            raise InputError(
+                f"the topology or plan has peer access that GPUs {gpus[a]} and {gpus[b]} lack, {remedy}"
+            )
+    gpu_of = dict(zip(rungs[0].plan.devices, gpus, strict=True))
+    for edge in (
+        edge for rung in rungs for tree in rung.plan.trees for edge in tree.edges if edge.via == "nvlink"
+    ):
+        a, b = gpu_of[edge.parent], gpu_of[edge.child]
+        if a != b and not live.pair(a, b).nvlinks:
+            raise InputError(f"the topology or plan has an NVLink that GPUs {a} and {b} lack, {remedy}")
+
+
+def _seen_from_ranks(machine: Topology, gpus: Sequence[int]) -> tuple[Topology, tuple[int, ...]]:
+    """The topology to plan on, and each rank's device in it. Ranks that share a GPU get a device each."""
+    if len(set(gpus)) == len(gpus):
+        return machine, tuple(gpus)
+    ranks = range(len(gpus))
+    links = [["PIX" if a == b else machine.pair(a, b).link for b in gpus] for a in gpus]
+    for rank in ranks:
+        links[rank][rank] = "X"
+    access = [
+        (a, b) for a, b in combinations(ranks, 2) if gpus[a] == gpus[b] or machine.pair(gpus[a], gpus[b]).p2p
+    ]
+    above = [(*machine.gpu(gpu).above, f"gpu{gpu}") for gpu in gpus]
+    return build(links, above=above, p2p=access, nvswitch=machine.nvswitch), tuple(ranks)
+
+
+def _ladder_without(
+    topology: Topology, devices: Sequence[int], failed: Collection[RankPair], algorithm: str
+) -> Sequence[Rung]:
+    lost = [(devices[a], devices[b]) for a, b in failed]
+    return ladder(topology.with_peer_access(lost, False, "verified"), devices, algorithm)
+
+
+def _beyond_level(live: Topology, gpus: Sequence[int]) -> list[RankPair]:
+    limited = live.limited_to(settings.p2p_level())
+    pairs = combinations(range(len(gpus)), 2)
+    return [(a, b) for a, b in pairs if gpus[a] != gpus[b] and limited.pair(gpus[a], gpus[b]).excluded]
+
+
+def _by_host(plan: Plan, pairs: Collection[RankPair]) -> Plan:
+    """A user's plan keeps its trees, and so its bits. Only the routes change."""
+    lost = {frozenset((plan.devices[a], plan.devices[b])) for a, b in pairs}
+    trees = tuple(
+        replace(
+            tree,
+            edges=tuple(replace(e, via="host") if {e.parent, e.child} in lost else e for e in tree.edges),
+        )
+        for tree in plan.trees
+    )
+    return replace(plan, trees=trees, peers=tuple(pair for pair in plan.peers if set(pair) not in lost))
+
+
+def _warn_of_sharing(cards: Sequence[Card], numbers: Sequence[int]) -> None:
+    holders = defaultdict(list)
+    for number, card in zip(numbers, cards, strict=True):
+        holders[card].append(number)
+    shared = [
+        f"{ranks_named(ranks)} share the GPU at {card.bus_id}" for card, ranks in holders.items() if ranks[1:]
+    ]
+    if shared:
+        warnings.warn(
+            f"{'; '.join(shared)}. They will take turns on it, slowly; give each rank a device of its own",
+            RuntimeWarning,
+            stacklevel=2,
+        )

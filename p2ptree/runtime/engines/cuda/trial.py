@@ -1,0 +1,154 @@
+"""Proves peer edges with the real kernel, since a driver can advertise access that loses or damages data."""
+
+import secrets
+from collections.abc import Collection
+from contextlib import ExitStack, closing
+
+import numpy as np
+
+from p2ptree._native import Call
+from p2ptree.runtime.engines.cuda.fabric import EdgeFault, Fabric, Participants, launch_order
+from p2ptree.runtime.gpu.kernel import block_threads
+from p2ptree.runtime.gpu.memory import DeviceMemory, peer_access
+from p2ptree.runtime.membership.failure import Failure
+from p2ptree.runtime.membership.membership import Membership
+from p2ptree.runtime.membership.waiting import wait_until
+from p2ptree.runtime.schedules.lanes import Lane, Program
+from p2ptree.runtime.schedules.layout import Layout, Tuning
+from p2ptree.runtime.schedules.schedule import RankPair, Transfer
+from p2ptree.runtime.tables import ALL_REDUCE, DOWN, ROOT, SHARE_BITS, SLOTS, SUM, TYPE_NAMES
+
+_SLOT_BYTES = 8 << 10
+_SAMPLE_BYTES = SLOTS * _SLOT_BYTES  # fills a ring, so that a sender never waits
+_ALREADY_THERE_S = 1e-3
+_REHEARSAL_S = 20.0
+_UINT8, _INT32 = TYPE_NAMES.index("uint8"), TYPE_NAMES.index("int32")
+
+
+def _pattern(seed: int, rank: int, nbytes: int) -> bytes:
+    """Has no zero byte, so that it never looks like memory that was not written."""
+    return np.random.default_rng([seed, rank]).integers(1, 256, nbytes, np.uint8).tobytes()
+
+
+class _Buffers(ExitStack):
+    """An array on each of this process's devices, and calls on them."""
+
+    def __init__(self, fabric: Fabric, nbytes: int) -> None:
+        super().__init__()
+        self._fabric, self._nbytes = fabric, nbytes
+        self.of: dict[int, DeviceMemory] = {}
+
+    def allocate(self) -> None:
+        for rank, gpu in self._fabric.participants.gpus.items():
+            self.of[rank] = DeviceMemory(gpu, self._nbytes)
+            self.callback(self.of[rank].free)
+
+    def all_reduce(self, program: int, nbytes: int, type_: int, writes: bool, timeout_s: float) -> None:
+        fabric, membership = self._fabric, self._fabric.participants.membership
+
+        def has_ended() -> bool:
+            membership.look_out()
+            fabric.board.abort_lost_calls()
+            return fabric.launcher.has_ended()
+
+        parts = [(b.address, b.address * writes, b.gpu, fabric.own_streams[b.gpu]) for b in self.of.values()]
+        call = Call(ALL_REDUCE, nbytes, type_, SUM, 0, parts)
+        try:
+            fabric.launcher.launch(call, program, fabric.layout.tuning.workers, timeout_s)
+            wait_until(has_ended, max(membership.timeout_s, _REHEARSAL_S))
+        finally:
+            if not (fabric.launcher.has_ended() or fabric.stop()):
+                self.pop_all()  # memory that a stuck kernel may still use is not freed
+                problem = "its GPU did not finish the proof of peer access; run `p2ptree doctor`"
+                raise membership.fail(Failure("failed", [membership.numbers[r] for r in self.of], problem))
+
+
+def _layout(size: int, pairs: Collection[RankPair], parts: int) -> Layout:
+    """In the first program each rank sends its part of an array to its peers. In the second they store it."""
+    send, receive = Program(), Program()
+    for rank in range(size):
+        share = ((rank << SHARE_BITS) // parts, (rank + 1 << SHARE_BITS) // parts)
+        transfers = [Transfer(rank, a + b - rank, by_host=False) for a, b in sorted(pairs) if rank in (a, b)]
+        send.lanes.append(Lane(rank, ROOT, share, [], transfers))
+        receive.lanes += (Lane(transfer.receiver, DOWN, share, [transfer], []) for transfer in transfers)
+    return Layout(size, [send, receive], Tuning(1, _SLOT_BYTES, _SLOT_BYTES, size * _SAMPLE_BYTES), pairs)
+
+
+def prove_pair(a: int, b: int, timeout_s: float) -> list[EdgeFault]:
+    """For diagnosis: tries both directions between two CUDA ordinals, and gives their peer connections back.
+
+    A wedged driver can block for ever, so callers that must end run this in a child process.
+    """
+    pair = Participants(Membership(timeout_s), {0: a, 1: b})
+    with launch_order:
+        try:
+            faults = faults_of_edges(pair, [(0, 1)], min(map(block_threads, (a, b))))
+        finally:
+            peer_access.turn_off_idle((a, b))
+    return [
+        fault._replace(source=pair.gpus[fault.source], target=pair.gpus[fault.target]) for fault in faults
+    ]
+
+
+def faults_of_edges(participants: Participants, pairs: Collection[RankPair], threads: int) -> list[EdgeFault]:
+    """Tries each direction of each pair apart, and lets the owner of the memory judge what arrived.
+
+    All sending has ended before receiving starts, so a slow GPU cannot be taken for a silent edge.
+    """
+    parts = 1 << (participants.size - 1).bit_length()
+    nbytes = parts * _SAMPLE_BYTES
+    seed = participants.gather(secrets.randbits(63), int)[0]
+    fabric = Fabric(participants, _layout(participants.size, pairs, parts), threads, alone=True)
+    with closing(fabric), _Buffers(fabric, nbytes) as buffers:
+        if fabric.refused:
+            return fabric.refused
+        buffers.allocate()
+        for rank, buffer in buffers.of.items():
+            buffer.write(_pattern(seed, rank, _SAMPLE_BYTES), rank * _SAMPLE_BYTES)
+        for program, writes in enumerate((False, True)):
+            buffers.all_reduce(program, nbytes, _UINT8, writes, _ALREADY_THERE_S)
+            participants.gather(0, int)
+
+        faults = []
+        for rank, buffer in buffers.of.items():
+            received = buffer.read(nbytes).reshape(parts, _SAMPLE_BYTES)
+            for source in sorted(a + b - rank for a, b in pairs if rank in (a, b)):
+                wrong = np.count_nonzero(
+                    received[source] != np.frombuffer(_pattern(seed, source, _SAMPLE_BYTES), np.uint8)
+                )
+                if not received[source].any():
+                    faults.append(EdgeFault(source, rank, "silent", "its writes never arrived"))
+                elif wrong:
+                    faults.append(
+                        EdgeFault(source, rank, "corrupt", f"{wrong} of {_SAMPLE_BYTES} bytes arrived wrong")
+                    )
+        return [fault for some in participants.gather(faults, list[EdgeFault]) for fault in some]
+
+
+def rehearses_exactly(fabric: Fabric) -> bool:
+    """Runs every plan once on the fabric's own buffers, with all edges at work together."""
+    participants = fabric.participants
+    sizes = [
+        min(program.max_nbytes or _SAMPLE_BYTES, _SAMPLE_BYTES) // 4 * 4 for program in fabric.layout.programs
+    ]
+    seed = participants.gather(secrets.randbits(63), int)[0]
+    with _Buffers(fabric, _SAMPLE_BYTES) as buffers:
+        buffers.allocate()
+        for program, nbytes in enumerate(sizes):
+            inputs = [_pattern(seed + program, rank, nbytes) for rank in range(participants.size)]
+            for rank, buffer in buffers.of.items():
+                buffer.write(inputs[rank])
+            participants.gather(0, int)
+            buffers.all_reduce(
+                program, nbytes, _INT32, True, min(participants.membership.wait_s, _REHEARSAL_S)
+            )
+            total = np.sum(
+                [np.frombuffer(data, np.int32) for data in inputs], axis=0, dtype=np.int32
+            ).tobytes()
+            exact = all(
+                not fabric.board.statuses[rank].outcome and buffer.read(nbytes).tobytes() == total
+                for rank, buffer in buffers.of.items()
+            )
+            if not all(participants.gather(exact, bool)):
+                return False
+    return True

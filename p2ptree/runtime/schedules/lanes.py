@@ -1,0 +1,83 @@
+"""Cuts a schedule into lanes: one device's part, in one direction, of one slice of a segment."""
+
+import heapq
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from p2ptree.planning import Rung
+from p2ptree.runtime.schedules.schedule import Segment, Transfer, schedule_of
+from p2ptree.runtime.tables import DOWN, ROOT, UP
+
+
+@dataclass(slots=True)
+class Lane:
+    rank: int
+    role: int
+    share: tuple[int, int]
+    sources: list[Transfer]
+    targets: list[Transfer]
+    shift: int = 0
+    slice: int = 0
+    slices: int = 1
+
+    @property
+    def work(self) -> float:
+        """In proportion to the bytes that the lane reads and writes."""
+        accesses = len(self.sources) + len(self.targets) + (2 if self.role == ROOT else 1)
+        return accesses * (self.share[1] - self.share[0]) / self.slices
+
+
+@dataclass
+class Program:
+    """A compiled plan. A one-shot plan has the order of adding in place of lanes."""
+
+    lanes: list[Lane] = field(default_factory=list)
+    order: tuple[int, ...] = ()
+    max_nbytes: int | None = None
+
+
+def _lanes_of(segment: Segment) -> Iterator[Lane]:
+    sources: dict[int, list[Transfer]] = defaultdict(list)
+    targets: dict[int, list[Transfer]] = defaultdict(list)
+    for transfer in segment.up.values():
+        sources[transfer.receiver].append(transfer)
+    for transfer in segment.down.values():
+        targets[transfer.sender].append(transfer)
+    root, share = segment.root, segment.share
+    yield Lane(root, ROOT, share, sources[root], targets[root], segment.shift_of(root))
+    for rank, up in segment.up.items():
+        yield Lane(rank, UP, share, sources[rank], [up], up.shift)
+        yield Lane(rank, DOWN, share, [segment.down[rank]], targets[rank], up.shift)
+
+
+def compile_rung(rung: Rung, workers: int) -> Program:
+    """Slices each segment until no lane is more than one worker's part of its device's work."""
+    schedule = schedule_of(rung.plan)
+    if rung.plan.one_shot:
+        return Program(order=(schedule[0].root, *schedule[0].up), max_nbytes=rung.max_nbytes)
+    whole = [list(_lanes_of(segment)) for segment in schedule]
+    work: dict[int, float] = defaultdict(float)
+    for lane in (lane for lanes in whole for lane in lanes):
+        work[lane.rank] += lane.work
+    program = Program(max_nbytes=rung.max_nbytes)
+    for lanes in whole:
+        slices = math.ceil(workers * max(lane.work / work[lane.rank] for lane in lanes))
+        sliced = (replace(lane, slice=index, slices=slices) for index in range(slices) for lane in lanes)
+        program.lanes += lanes if slices == 1 else sliced
+    return program
+
+
+def deal(lanes: Sequence[Lane], workers: int) -> list[list[Lane]]:
+    """Shares a device's lanes among its workers, heaviest first.
+
+    A short message uses only the first slices, so lanes of one slice go to different workers.
+    """
+    hands: list[list[Lane]] = [[] for _ in range(workers)]
+    loads = [(0.0, worker) for worker in range(workers)]
+    for lane in sorted(lanes, key=lambda lane: (-lane.work, lane.slice)):
+        load, worker = loads[0]
+        hands[worker].append(lane)
+        heapq.heapreplace(loads, (load + lane.work, worker))
+    return hands

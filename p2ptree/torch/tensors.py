@@ -1,0 +1,52 @@
+"""Which tensors and ops p2ptree takes, and how ranks name a call to each other."""
+
+import hashlib
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from p2ptree.runtime import TYPE_NAMES
+
+Tensors = list[torch.Tensor]
+
+_REDUCTIONS: Any = dist.ReduceOp
+OPS = {
+    _REDUCTIONS.SUM: "sum",
+    _REDUCTIONS.AVG: "avg",
+    _REDUCTIONS.PRODUCT: "prod",
+    _REDUCTIONS.MIN: "min",
+    _REDUCTIONS.MAX: "max",
+}
+TYPES = {getattr(torch, name) for name in TYPE_NAMES}
+_WORDS = {1: torch.uint8, 2: torch.float16, 4: torch.int32, 8: torch.int64}
+_PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether its elements lie at its address, in memory that an engine reaches."""
+    return (
+        (tensor.is_cpu or tensor.is_cuda)
+        and tensor.layout is torch.strided
+        and type(tensor).__torch_dispatch__ is _PLAIN_DISPATCH
+        and not (tensor.is_nested or tensor.is_quantized)
+    )
+
+
+def can_reduce(tensor: torch.Tensor) -> bool:
+    return tensor.dtype in TYPES and is_dense(tensor)
+
+
+def as_supported_type(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory, for a broadcast, which never looks at the values."""
+    tensor = tensor.detach()
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor.view(_WORDS[tensor.itemsize])
+
+
+def described(name: str, tensors: Tensors, **details: object) -> str:
+    """A call in words that ranks must share. A long list is cut short, and a digest stands for the rest."""
+    parts = [f"{t.numel()} {'sparse ' * t.is_sparse}{str(t.dtype).removeprefix('torch.')}" for t in tensors]
+    if parts[3:]:
+        digest = hashlib.blake2b(repr(parts).encode(), digest_size=8).hexdigest()
+        parts[3:] = [f"{len(parts) - 3} more with digest {digest}"]
+    return f"{name}({', '.join([*parts, *(f'{key}={value}' for key, value in details.items())])})"
