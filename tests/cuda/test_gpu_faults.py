@@ -118,7 +118,11 @@ def test_a_machine_that_cannot_do_it_says_why(settings, options, told):
 
 def test_a_missing_cupy_names_the_extra():
     def without_cupy(*_):
-        for name in [name for name in sys.modules if name.startswith("p2ptree.runtime.gpu")]:
+        for name in [
+            name
+            for name in sys.modules
+            if name.startswith(("p2ptree.runtime.gpu", "p2ptree.runtime.engines.cuda"))
+        ]:
             del sys.modules[name]
         sys.modules["cupy"] = None
         with pytest.raises(p2ptree.InputError, match="cuda12 or cuda13 extra"):

@@ -161,7 +161,7 @@ BAD_CALLS = {
     "number of arrays is 129": lambda a: ([a] * 129, {}),
     "op is 'mean'": lambda a: ([a, a.copy()], {"op": "mean"}),
     "out has 1 entries for 2": lambda a: ([a, a.copy()], {"out": [a]}),
-    "streams were given": lambda a: ([a, a.copy()], {"streams": [0, 0]}),
+    "a stream was given": lambda a: ([a, a.copy()], {"streams": [0, 0]}),
 }
 
 

@@ -24,7 +24,7 @@ _WORDINGS: dict[Kind, str] = {
     "unreachable": "{who} did not answer within {seconds:g} s: stopped, slow, or cut off from the network. "
     + _DELAY_REMEDY,
 }
-_LONGEST_DETAIL, _MOST_RANKS = 500, 256
+_LONGEST_DETAIL, _MOST_RANKS = 400, 256
 MAX_MESSAGE_BYTES = 4096  # holds any shortened Failure, and what it is wrapped in
 
 

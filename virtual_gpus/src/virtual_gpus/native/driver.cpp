@@ -24,6 +24,9 @@ CUresult on_event(cudaError_t (*call)(cudaEvent_t), CUevent event) {
 
 extern "C" {
 
+CUresult cuStreamCreate(CUstream* stream, unsigned flags) { return in_context(cudaStreamCreateWithFlags, stream, flags); }
+CUresult cuStreamDestroy_v2(CUstream stream) { return in_context(cudaStreamDestroy, stream); }
+
 CUresult cuStreamGetCtx(CUstream handle, CUcontext* context) {
   StreamPtr stream;
   if (cudaError_t error = enter_stream(handle, stream)) return driver(error);
