@@ -2,6 +2,7 @@
 
 import itertools
 import multiprocessing
+import time
 import uuid
 import warnings
 
@@ -40,6 +41,28 @@ def spawn_ranks(function, size):
     assert [process.exitcode for process in ranks] == [0] * size
 
 
+def communicate_as_on_a_desktop(name, rank, size):
+    """Few test machines have a display, and so the streams of any GPU are made to wait as if it had one."""
+    runtime = cupy.cuda.runtime
+    ask = runtime.deviceGetAttribute
+    runtime.deviceGetAttribute = lambda key, gpu: key == runtime.cudaDevAttrKernelExecTimeout or ask(key, gpu)
+    gpu = rank % runtime.getDeviceCount()
+    warnings.filterwarnings("ignore", ".*share the GPU")
+    (array,) = upload([np.ones(1000, np.float32)], [gpu])
+    with cupy.cuda.Device(gpu), p2ptree.Communicator(name, rank, size, gpu, timeout=120) as comm:
+        stream = cupy.cuda.Stream(non_blocking=True)
+        stream.begin_capture()
+        comm.all_reduce(array, stream=stream)
+        graph = stream.end_capture()
+        for _ in range(2):
+            time.sleep(0.1 * rank)
+            comm.all_reduce(array)
+            graph.launch(stream)
+        comm.synchronize()
+        assert comm._endpoint._gpu.board.statuses[rank].ready_for
+    assert_all_equal([array], size**4)
+
+
 def communicate(name, rank, size):
     gpu = rank % cupy.cuda.runtime.getDeviceCount()
     warnings.filterwarnings("ignore", ".*share the GPU")
@@ -55,6 +78,9 @@ def communicate(name, rank, size):
                 arrays = upload([inputs[rank]], [gpu])
                 call(arrays[0], **options)
                 assert_all_equal(arrays, expected)
+            array, out = upload([inputs[rank], np.zeros_like(total)], [gpu, gpu])
+            comm.all_reduce(array, out=out)
+            np.testing.assert_array_equal(download([array, out]), [inputs[rank], total])
         comm.barrier()
         loss = np.array(float(rank))
         comm.all_reduce(loss, "max")

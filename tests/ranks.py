@@ -13,6 +13,12 @@ def job_name():
     return f"test-{uuid.uuid4()}"
 
 
+def await_departures(comm, count):
+    """Returns once that many ranks have failed, closed or died."""
+    while len(comm._endpoint.membership.departures()) < count:
+        time.sleep(0.005)
+
+
 def _run_rank(function, name, rank, size, pipe):
     gc.freeze()  # or every collection would copy the test process's heap
     try:

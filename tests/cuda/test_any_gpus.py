@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import cupy
 import numpy as np
 import pytest
-from on_gpus import assert_all_equal, communicate, download, spawn_ranks, upload
+from on_gpus import assert_all_equal, communicate, communicate_as_on_a_desktop, download, spawn_ranks, upload
 from reference import (
     FLOATS,
     INTEGERS,
@@ -235,6 +235,47 @@ def test_a_captured_call_replays_on_fresh_inputs(count):
         assert_all_equal(arrays, 3 * exact_result(inputs))
 
 
+def test_calls_on_two_streams_of_one_graph_keep_their_order():
+    arrays = upload(np.ones((3, 20_001), np.int32), [0] * 3)
+    main, side, held = new_streams([0] * 3)
+    released, external = threading.Event(), 1
+    with cupy.cuda.Device(0), p2ptree.Reducer(timeout=60) as reducer:
+        reducer.all_reduce(arrays)
+        delay = held.record()
+        main.begin_capture()
+        side.wait_event(main.record())
+        cupy.cuda.runtime.streamWaitEvent(side.ptr, delay.ptr, external)
+        reducer.all_reduce(arrays, streams=[side] * 3)
+        reducer.all_reduce(arrays, "prod", streams=[main] * 3)
+        main.wait_event(side.record())
+        graph = main.end_capture()
+        graph.upload(main)
+        hold(held, 0, released)
+        delay.record(held)
+        graph.launch(main)
+        time.sleep(0.2)  # in which the second call would run, were it free to
+        released.set()
+    assert_all_equal(arrays, (3 * 3) ** 3)
+
+
+def test_synchronize_waits_for_a_replay_and_not_for_other_streams():
+    arrays = upload(np.ones((2, 100), np.int32), [0, 0])
+    main, unrelated = new_streams([0, 0])
+    released = threading.Event()
+    with cupy.cuda.Device(0), p2ptree.Reducer(timeout=60) as reducer:
+        reducer.all_reduce(arrays)
+        main.begin_capture()
+        reducer.all_reduce(arrays, streams=[main] * 2)
+        graph = main.end_capture()
+        graph.upload(main)
+        hold(unrelated, 0, released)
+        graph.launch(main)
+        reducer.synchronize()
+        assert not unrelated.done
+        assert_all_equal(arrays, 4)
+        released.set()
+
+
 def test_two_reducers_in_two_threads_do_not_deadlock():
     totals = []
 
@@ -300,6 +341,10 @@ def test_a_repeated_call_is_checked_like_the_first():
 
 def test_three_processes():
     spawn_ranks(communicate, 3)
+
+
+def test_two_processes_on_desktop_gpus():
+    spawn_ranks(communicate_as_on_a_desktop, 2)
 
 
 def test_packing_keeps_a_stream_that_was_chosen_with_use():

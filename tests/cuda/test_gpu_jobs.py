@@ -1,5 +1,6 @@
 """A process a GPU, on virtual GPUs: IPC, disagreement, lost ranks and exits."""
 
+import multiprocessing
 import os
 import signal
 import sys
@@ -10,13 +11,14 @@ import warnings
 import numpy as np
 import pytest
 import virtual
-from ranks import run_ranks
+from ranks import await_departures, run_ranks
 from support import REPO
 
 import p2ptree
 from p2ptree.topology import synthetic
 
 NEVER_S = 3600
+STARTED = multiprocessing.get_context("fork").Event()
 
 
 def in_job(function, size, may_die=()):
@@ -159,19 +161,33 @@ def late_job(name, rank, size):
         time.sleep(3 * (rank == 2))
         comm.all_reduce(array)
     with (
-        p2ptree.Communicator(name, rank, size, 0, timeout=8) as comm,
+        p2ptree.Communicator(name, rank, size, 0, timeout=4) as comm,
         pytest.raises(p2ptree.PeerError) as caught,
     ):
         if rank == 2:
-            comm._endpoint.membership._listen(ignoring=(), wait_ms=None)
+            await_departures(comm, 2)
         comm.all_reduce(array)
-        comm.synchronize()
+        comm.barrier()
     return np.unique(array.get()).tolist(), caught.value.ranks
 
 
 def test_display_gpus_outwait_the_watchdog_and_a_late_rank_is_named():
     results = virtual.call(synthetic(3), in_job, late_job, 3, options="--display 0 --display 1")
-    assert results == [([3], [2])] * 3
+    assert results == [([3], [2]), ([3], [2]), ([9], [2])]  # the others had sent a small message already
+
+
+def starting_job(name, rank, size):
+    array = ones(100)
+    with p2ptree.Communicator(name, rank, size, 0, timeout=NEVER_S) as comm:
+        assert rank == 0 or STARTED.wait(60)
+        comm.all_reduce(array)
+        comm.all_reduce(array)
+        STARTED.set()
+    return np.unique(array.get()).tolist()
+
+
+def test_a_display_gpus_calls_return_before_the_other_ranks_come():
+    assert virtual.call(synthetic(2), in_job, starting_job, 2, options="--display 0") == [[4], [4]]
 
 
 def interrupted_job(name, rank, size):
@@ -183,7 +199,7 @@ def interrupted_job(name, rank, size):
             with pytest.raises(KeyboardInterrupt):
                 comm.synchronize()
         else:
-            comm._endpoint.membership._listen(ignoring=(), wait_ms=None)
+            await_departures(comm, 1)
             comm.all_reduce(ones(10**6))
         with pytest.raises(p2ptree.Error):
             comm.synchronize()
@@ -263,6 +279,27 @@ def replaying_job(name, rank, size):
 
 def test_a_barrier_does_not_overtake_a_replay():
     assert virtual.call(synthetic(2), in_job, replaying_job, 2) == [[2], [2]]
+
+
+def capturing_job(name, rank, size):
+    """The torch backend orders NCCL's calls after its own in this way."""
+    import cupy
+
+    array, stream = ones(100), cupy.cuda.Stream(non_blocking=True)
+    with p2ptree.Communicator(name, rank, size, 0, timeout=60) as comm:
+        stream.launch_host_func(time.sleep, 0.5 * rank)
+        comm.all_reduce(array, stream=stream)
+        copy, other = ones(100), cupy.cuda.Stream(non_blocking=True)
+        other.begin_capture()
+        comm._endpoint.precede(other.ptr)
+        copy.data.copy_from_device_async(array.data, array.nbytes, other)
+        other.end_capture().launch(other)
+        other.synchronize()
+    return np.unique(copy.get()).tolist()
+
+
+def test_captured_work_can_follow_calls_from_outside_its_graph():
+    assert virtual.call(synthetic(2), in_job, capturing_job, 2) == [[2], [2]]
 
 
 def test_a_job_works_under_launch_blocking():

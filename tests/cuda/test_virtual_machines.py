@@ -156,7 +156,7 @@ def launch_of_a_crowded_gpu():
         reducer.all_reduce(arrays)
         assert_all_equal(arrays, 8)
         fabric = reducer._engines.latest.fabric
-        return 8 * fabric.layout.tuning.workers, fabric.launchers[0]._threads
+        return 8 * fabric.layout.tuning.workers, fabric.threads
 
 
 def test_more_devices_than_multiprocessors_are_all_resident():

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from ranks import job_name, run_ranks
+from ranks import await_departures, job_name, run_ranks
 from support import REPO
 
 import p2ptree
@@ -185,7 +185,7 @@ def test_ctrl_c_interrupts_a_wait_and_the_others_hear_of_it():
                 with pytest.raises(KeyboardInterrupt):
                     comm.all_reduce(ones(10**6))
             else:
-                comm._endpoint.membership._listen(ignoring=(), wait_ms=None)
+                await_departures(comm, 1)
             return blamed(comm.all_reduce, ones(10**6))
 
     assert run_ranks(work, 2) == [([0], "rank 0 was interrupted")] * 2

@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import p2ptree.torch
+from gpu_acceptance.captured import replays_exactly
 
 _STEPS = 5
 _ROWS_A_RANK = 16
@@ -55,6 +56,8 @@ def main(device_type: str) -> None:
         os.write(1, f"{json.dumps(result)}\n".encode())  # in one piece, since the ranks share the file
         if not (same and error < _TOLERANCE):
             raise SystemExit(f"rank {rank}'s parameters are wrong with the {path}")
+    if device_type == "cuda" and not replays_exactly(device, with_nccl=init_sync):
+        raise SystemExit(f"rank {rank}'s replayed calls are wrong")
     dist.destroy_process_group()
 
 
