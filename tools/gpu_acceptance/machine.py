@@ -52,12 +52,12 @@ def main() -> None:
     gpus = range(runtime.getDeviceCount())
     tell(
         gpus=len(gpus),
-        exclusive=[gpu for gpu in gpus if runtime.deviceGetAttribute(runtime.gpuDevAttrComputeMode, gpu)],
+        exclusive=[gpu for gpu in gpus if runtime.deviceGetAttribute(runtime.cudaDevAttrComputeMode, gpu)],
         watchdog=[
-            gpu for gpu in gpus if runtime.deviceGetAttribute(runtime.gpuDevAttrKernelExecTimeout, gpu)
+            gpu for gpu in gpus if runtime.deviceGetAttribute(runtime.cudaDevAttrKernelExecTimeout, gpu)
         ],
         multiprocessors=[
-            runtime.deviceGetAttribute(runtime.gpuDevAttrMultiProcessorCount, gpu) for gpu in gpus
+            runtime.deviceGetAttribute(runtime.cudaDevAttrMultiProcessorCount, gpu) for gpu in gpus
         ],
     )
     with warnings.catch_warnings(action="ignore"):
