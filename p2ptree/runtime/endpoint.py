@@ -51,20 +51,18 @@ class Endpoint(Turns):
         self.membership.on_failure.append(self._refuse_from_now_on)
         self._leaders = Leaders(network, machines, self.membership) if network else None
         self._gpu: CudaEngine | None = None
+        local_name = f"{name}-{machines.own}" if machines.others else name
         try:
             with self:
-                self.membership.join(
-                    f"{name}-{machines.own}" if machines.others else name, device is not None
-                )
+                self.membership.join(local_name, device is not None)
                 self._open_engines(machines)
         except BaseException:
             self.close(abandon=True)
             raise
 
     def _open_engines(self, machines: Machines) -> None:
-        self._main = self._host = self.cpu = SharedMemoryEngine(
-            self.membership, cpu_ladder(range(len(machines.neighbours)))
-        )
+        ladder = cpu_ladder(range(len(machines.neighbours)))
+        self._main = self._host = self.cpu = SharedMemoryEngine(self.membership, ladder)
         if self.device is not None:
             from p2ptree.runtime.engines.cuda.placement import open_in_job
 
@@ -74,9 +72,8 @@ class Endpoint(Turns):
         if machines.local_rank == 0:
             self._log.info("plan for %d ranks: %s", self.cpu.size, ladder_named(self._main.ladder))
         if machines.others:
-            self._main = self._host = MachinesEngine(
-                machines, self._leaders, self.cpu, self._gpu, self.device
-            )
+            self._main = MachinesEngine(machines, self._leaders, self.cpu, self._gpu, self.device)
+            self._host = self._main
             self._main.agree("its opening")
 
     @property
@@ -218,10 +215,6 @@ class Endpoint(Turns):
             if gpu:
                 gpu.close(abandon)
         if cpu:
-            calls, waited_s = map(
-                sum, zip(*(engine.board.usage() for engine in (cpu, gpu) if engine), strict=True)
-            )
-            number = membership.numbers[membership.rank]
-            self._log.info(
-                "rank %d spent %.3f s of %d calls waiting for other ranks", number, waited_s, calls
-            )
+            calls, waits_s = zip(*(engine.board.usage() for engine in (cpu, gpu) if engine), strict=True)
+            line = "rank %d spent %.3f s of %d calls waiting for other ranks"
+            self._log.info(line, membership.numbers[membership.rank], sum(waits_s), sum(calls))

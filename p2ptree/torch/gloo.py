@@ -69,9 +69,8 @@ class GlooNetwork:
         # Gloo has no abort, but a wait that times out closes every connection and so ends the other waits.
         for machine in self._others:
             with suppress(RuntimeError):
-                self._backend.recv([torch.empty(1, device="cpu")], machine, _UNUSED_TAG).wait(
-                    timedelta(milliseconds=1)
-                )
+                never = self._backend.recv([torch.empty(1, device="cpu")], machine, _UNUSED_TAG)
+                never.wait(timedelta(milliseconds=1))
         for waiter in (*self._data_waiters.values(), *self._alarm_listeners.values(), self._alarm_sender):
             waiter.stop(_LAST_WAIT_S)
         self._backend = None

@@ -87,19 +87,16 @@ class P2ptreeGroup(_ProcessGroup):  # type: ignore[misc]
             tensors, opts = _listed(tensors), _options(_c10d.AllreduceOptions, reduceOp=_given(opts, op))
         name = OPS.get(opts.reduceOp.op)
         if name and len(tensors) == 1 and can_reduce(tensors[0]):
-            return self._kept(
-                self.queues[tensors[0].get_device()].collective(ALL_REDUCE, tensors, name, 0, opts)
-            )
+            queue = self.queues[tensors[0].get_device()]
+            return self._kept(queue.collective(ALL_REDUCE, tensors, name, 0, opts))
         return self._agree_and_hand_on("allreduce", tensors, opts, op=opts.reduceOp.op.name)
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> dist.Work:
         opts = opts or _c10d.AllreduceCoalescedOptions()
         name = OPS.get(opts.reduceOp.op)
         if name and all(map(can_reduce, tensors)) and len({tensor.device for tensor in tensors}) == 1:
-            queue, words = (
-                self.queues[tensors[0].get_device()],
-                described("all_reduce_coalesced", tensors, op=name),
-            )
+            queue = self.queues[tensors[0].get_device()]
+            words = described("all_reduce_coalesced", tensors, op=name)
             task = partial(queue.endpoint.all_reduce_many, tensors := list(tensors), name, words)
             return self._kept(queue.submit(task, tensors, opts))
         return self._agree_and_hand_on("allreduce_coalesced", tensors, opts, op=opts.reduceOp.op.name)
@@ -189,11 +186,8 @@ class P2ptreeGroup(_ProcessGroup):  # type: ignore[misc]
         if tensor is not None and tensor.is_cuda:
             queue = self.queues[tensor.get_device()]  # its opening proves the peer edges
             # Kernels that wait for other GPUs must start in one order on all of them.
-            queue.submit(
-                partial(queue.endpoint.precede, torch.cuda.current_stream(tensor.device).cuda_stream),
-                [],
-                BLOCKING,
-            )
+            stream = torch.cuda.current_stream(tensor.device).cuda_stream
+            queue.submit(partial(queue.endpoint.precede, stream), [], BLOCKING)
         return self._kept(getattr(self._inner_for(name, tensor, "direct"), name)(*arguments, **keywords))
 
     def _agree_and_hand_on(self, name: str, tensors: Tensors, opts: Any, **details: object) -> dist.Work:
@@ -226,9 +220,8 @@ class P2ptreeGroup(_ProcessGroup):  # type: ignore[misc]
             if library == "NCCL":
                 self._inner[library, use] = self._new_nccl(use)
             else:
-                backend = self.queues.new_gloo(
-                    f"gloo-{use}", self.queues[-1 if tensor is None else tensor.get_device()]
-                )
+                queue = self.queues[-1 if tensor is None else tensor.get_device()]
+                backend = self.queues.new_gloo(f"gloo-{use}", queue)
                 self._inner[library, use] = fallback.gloo_group(self._store, backend)
         return self._inner[library, use]
 
@@ -250,10 +243,9 @@ class P2ptreeGroup(_ProcessGroup):  # type: ignore[misc]
     def shutdown(self) -> None:
         """Queued calls finish first, unless the script is failing."""
         error = sys.exception()
+        is_failing = bool(error.code) if isinstance(error, SystemExit) else error is not None
         try:
-            self.queues.close(
-                abandon=bool(error.code) if isinstance(error, SystemExit) else error is not None
-            )
+            self.queues.close(abandon=is_failing)
         finally:
             for inner in self._inner.values():
                 inner.shutdown()

@@ -1,5 +1,6 @@
 """Opens a group's queues: the CPU's at once, and a GPU's at the first CUDA tensor."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -91,15 +92,13 @@ class Queues(dict[int, CallQueue]):
 
     def barrier(self, options: CallOptions) -> dist.Work:
         """It waits for this rank's GPU calls too, and raises what went wrong in them."""
-        cpu, gpu, limit_s = self.cpu, self._gpu, limit_of(options)
+        cpu, gpu, limit_s = self.cpu, self._gpu, limit_of(options) or math.inf
         gpu_calls = None if gpu is None else gpu.mark()
 
         def task() -> None:
             if gpu and gpu_calls:
-                if not wait_until(
-                    lambda: gpu_calls.is_completed() or cpu.endpoint.barred, limit_s or float("inf")
-                ):
-                    raise gpu.give_up(limit_s or 0)
+                if not wait_until(lambda: gpu_calls.is_completed() or cpu.endpoint.barred, limit_s):
+                    raise gpu.give_up(limit_s)
                 gpu.check()
             cpu.endpoint.agree("barrier")
 

@@ -44,9 +44,8 @@ class StoreTransport:
             if self._digest != (digest := hashlib.sha256(b" ".join(self._records)).hexdigest()):
                 self._digest = digest
                 store.set(self._echo_keys[self._rank], digest)
-            self._is_echoed = store.check(self._echo_keys) and set(store.multi_get(self._echo_keys)) == {
-                digest.encode()
-            }
+            echoes = store.multi_get(self._echo_keys) if store.check(self._echo_keys) else ()
+            self._is_echoed = set(echoes) == {digest.encode()}
         return self._is_echoed
 
     def rest(self, waited_s: float) -> None:

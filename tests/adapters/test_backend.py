@@ -1,5 +1,6 @@
 """torch.distributed's calls on the backend, with ranks on one machine and on several."""
 
+import itertools
 import logging
 import os
 import subprocess
@@ -226,3 +227,15 @@ def test_a_fault_turns_nccls_peer_access_off_or_says_that_it_is_too_late(monkeyp
     keep_nccl_off_peer_access(nccl_has_started=lambda: False)
     assert os.environ["NCCL_P2P_DISABLE"] == "1"
     keep_nccl_off_peer_access(nccl_has_started=lambda: True)
+
+
+@pytest.mark.parametrize("flushing", [0, 1])
+def test_a_machine_that_flushes_subnormals_still_gets_exact_sums(flushing):
+    def work(rank, size):
+        assert torch.set_flush_denormal(rank == flushing)
+        for count, (op, expected) in itertools.product((16, 1 << 19), (("SUM", 8), ("AVG", 4), ("MAX", 6))):
+            bits = torch.full([count], 4 * rank + 2, dtype=torch.int32)
+            dist.all_reduce(bits.view(torch.float32), getattr(dist.ReduceOp, op))
+            assert bits.unique().tolist() == [expected]
+
+    run_group(work, [0, 1])

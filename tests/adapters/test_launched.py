@@ -20,6 +20,10 @@ def test_two_machines_give_exact_sums_and_send_one_array_each_way():
     assert "arrays received and sent" in run([sys.executable, JOBS / "two_machines.py"])
 
 
+def test_ranks_exit_after_the_other_machine_dies_or_the_link_is_cut():
+    assert run([sys.executable, JOBS / "lost_machine.py"]).count("exited after the loss") == 2
+
+
 def test_mpi_on_one_two_and_three_machines():
     assert run(mpiexec(5, JOBS / "mpi_job.py")).count("passed on") == 3
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from ranks import run_ranks
+from ranks import job_name, run_ranks
 from reference import (
     FLOATS,
     INTEGERS,
@@ -49,6 +49,35 @@ def test_every_collective_is_exact(size, shared):
                     np.testing.assert_array_equal(array, expected)
 
     run_ranks(work, size)
+
+
+def test_out_gets_the_result_and_the_array_is_left_alone():
+    def work(name, rank, size):
+        with p2ptree.Communicator(name, rank, size) as comm:
+            for count in (0, 5, 300_001):
+                inputs = exact_inputs(size, count)
+                total = exact_result(inputs)
+                private, strided = np.empty(count, np.float32), np.empty((count, 2), np.float32)[:, 0]
+                for array, out in itertools.permutations([private, strided, comm.empty(count)], 2):
+                    array[:], out[:] = inputs[rank], -1
+                    comm.reduce(array, root=1, out=out)
+                    np.testing.assert_array_equal(out, total if rank == 1 else -1)
+                    comm.all_reduce(array, out=out)
+                    np.testing.assert_array_equal([array, out], [inputs[rank], total])
+            for out, told in ((private[1:], "300000 elements"), (private[::-1], "share memory")):
+                with pytest.raises(p2ptree.InputError, match=told):
+                    comm.all_reduce(private, out=out)
+
+    run_ranks(work, 3)
+
+
+def test_masked_elements_are_refused_every_time():
+    with p2ptree.Communicator(job_name(), 0, 1) as comm:
+        for _ in range(2):
+            comm.all_reduce(np.ma.array([1.0, 2.0]))
+            for call in (comm.all_reduce, lambda array: p2ptree.all_reduce([np.ones(2), array])):
+                with pytest.raises(p2ptree.InputError, match="masked"):
+                    call(np.ma.array([1.0, 2.0], mask=[False, True]))
 
 
 def test_every_op_on_every_type():

@@ -35,14 +35,11 @@ def device_count(value: object, name: str) -> int:
     return count
 
 
-def seconds(timeout: object) -> float:
-    if (
-        isinstance(timeout, bool)
-        or not isinstance(timeout, numbers.Real)
-        or not 0 < float(timeout) < math.inf
-    ):
+def seconds(timeout: Any) -> float:
+    is_number = isinstance(timeout, numbers.Real) and not isinstance(timeout, bool)
+    if not (is_number and 0 < timeout < math.inf):
         raise InputError(f"timeout is {timeout!r}; give a positive, finite number of seconds")
-    return min(float(timeout), _LONGEST_TIMEOUT_S)
+    return float(min(timeout, _LONGEST_TIMEOUT_S))
 
 
 def one_each(values: object, count: int | None, name: str) -> Sequence[Any]:

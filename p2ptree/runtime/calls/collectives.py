@@ -32,9 +32,8 @@ def writes_in_place(collective: int, rank: int, root: int) -> bool:
 
 def label_of(words: str) -> int:
     """What an agreement posts in place of its words."""
-    return (
-        int.from_bytes(hashlib.blake2b(words.encode(errors="replace"), digest_size=8).digest()) & MAX_NBYTES
-    )
+    digest = hashlib.blake2b(words.encode(errors="replace"), digest_size=8).digest()
+    return int.from_bytes(digest) & MAX_NBYTES
 
 
 def call_named(call: Call) -> str:

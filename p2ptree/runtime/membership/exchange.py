@@ -52,9 +52,8 @@ def meet(transport: Transport, rank: int, timeout_s: float, problem: InputError 
     """Finds the job's machines, and gives it a new name. A `problem` is raised once the others have heard."""
     own = _Greeting(machine_id(), secrets.token_bytes(16), problem is not None)
     greetings = exchange(transport, own, _Greeting, timeout_s)
-    if culprits := [
-        transport.numbers[other] for other, greeting in enumerate(greetings) if greeting.has_bad_argument
-    ]:
+    by_number = zip(transport.numbers, greetings, strict=True)
+    if culprits := [number for number, greeting in by_number if greeting.has_bad_argument]:
         raise problem or MismatchError(f"{ranks_named(culprits)} passed a bad device or timeout")
     name = hashlib.sha256(b"".join(greeting.nonce for greeting in greetings)).hexdigest()
     machines = Machines(name, [greeting.machine for greeting in greetings], rank, transport.numbers)

@@ -43,9 +43,8 @@ class Alarm(msgspec.Struct, array_like=True):
 
     def packed(self) -> Bytes:
         data = msgspec.msgpack.encode(Alarm(self.failure.shortened(), self.passes, self.certain))
-        return np.frombuffer(
-            bytearray(len(data).to_bytes(2) + data).ljust(MAX_MESSAGE_BYTES, b"\0"), np.uint8
-        )
+        padded = bytearray(len(data).to_bytes(2) + data).ljust(MAX_MESSAGE_BYTES, b"\0")
+        return np.frombuffer(padded, np.uint8)
 
     @staticmethod
     def unpacked(data: Bytes) -> "Alarm | None":
@@ -121,9 +120,7 @@ class Leaders:
             self.tell(failure)
             if self._linger(all_have_left):
                 alarms = (*self._heard.values(), Alarm(failure, self.passes))
-                drained = {(alarm.failure.kind, alarm.passes) for alarm in alarms} == {
-                    ("closed", self.passes)
-                }
+                drained = all((a.failure.kind, a.passes) == ("closed", self.passes) for a in alarms)
         finally:
             self.network.close(drained)
 

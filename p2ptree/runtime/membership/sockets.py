@@ -60,9 +60,7 @@ def send(connection: socket.socket, message: object, descriptors: Sequence[int] 
         try:
             connection.sendmsg([msgspec.msgpack.encode(message)], rights, socket.MSG_NOSIGNAL)
         except OSError as error:
-            return (
-                error.errno != errno.ETOOMANYREFS
-            )  # which lasts until others take the descriptors in flight
+            return error.errno != errno.ETOOMANYREFS  # which lasts until others take their descriptors
         return True
 
     if not wait_until(sent, _SEND_S, doze):

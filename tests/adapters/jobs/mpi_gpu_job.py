@@ -1,5 +1,7 @@
 """Three MPI ranks with CuPy arrays: on one machine, then split 2 and 1."""
 
+import os
+
 import cupy
 import numpy as np
 import pytest
@@ -37,8 +39,11 @@ def sums(comm):
     assert [average.tolist() for average in averages] == [[1] * 3, [2] * 5, [1] * 2]
 
 
+with p2ptree.mpi.communicator(WORLD.Split(RANK // 2), device="local", timeout=200) as part:
+    assert part.device == RANK
 for layout, devices in (([0, 0, 0], [0, 1, 2]), ([0, 0, 1], [0, 1, 0])):
     split_into_machines(WORLD, layout)
+    os.environ.pop("OMPI_COMM_WORLD_LOCAL_RANK", None)  # the launcher knows nothing of these machines
     with (
         p2ptree.mpi.communicator(WORLD, device="local", timeout=200) as opened,
         cupy.cuda.Device(opened.device),

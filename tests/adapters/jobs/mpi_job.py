@@ -1,7 +1,6 @@
 """Five MPI ranks: on one machine, then split 3 and 2, then dealt unevenly over three machines."""
 
 import os
-import time
 
 import numpy as np
 import pytest
@@ -13,6 +12,7 @@ import p2ptree
 
 WORLD = MPI.COMM_WORLD
 RANK, SIZE = WORLD.rank, WORLD.size
+NEVER_S = 3600  # longer than the test may take
 SEVERAL_PIECES = 1_300_003
 
 
@@ -89,12 +89,10 @@ def blames(rank, act, timeout):
         if rank == RANK:
             act(comm)
         else:
-            started = time.monotonic()
             for _ in range(2):
                 with pytest.raises(p2ptree.PeerError, match=f"rank {rank} ") as caught:
                     comm.all_reduce(np.ones(10))
                 assert caught.value.ranks == [rank]
-            assert time.monotonic() - started < 30
         WORLD.barrier()
 
 
@@ -125,6 +123,20 @@ def messages_of_the_script_are_left_alone():
     sent.wait()
 
 
+def reopening_uses_up_no_communicators():
+    def next_handle():
+        copy = WORLD.Dup()
+        handle = copy.py2f()
+        copy.Free()
+        return handle
+
+    before = next_handle()
+    for _ in range(4):
+        with p2ptree.mpi.communicator(WORLD, timeout=120) as comm:
+            comm.barrier()
+    assert next_handle() == before
+
+
 for layout in ([0, 0, 0, 0, 0], [0, 0, 0, 1, 1], [0, 1, 0, 2, 1]):
     split_into_machines(WORLD, layout)
     descriptors = len(os.listdir("/proc/self/fd"))
@@ -138,10 +150,11 @@ for layout in ([0, 0, 0, 0, 0], [0, 0, 0, 1, 1], [0, 1, 0, 2, 1]):
         ):
             check(opened)
     assert len(os.listdir("/proc/self/fd")) == descriptors
-    blames(4, p2ptree.Communicator.close, timeout=120)
-    blames(3, p2ptree.Communicator.close, timeout=120)
+    blames(4, p2ptree.Communicator.close, timeout=NEVER_S)
+    blames(3, p2ptree.Communicator.close, timeout=NEVER_S)
     if RANK == 0:
         print("passed on", len(set(layout)), "machines", flush=True)
+reopening_uses_up_no_communicators()
 blames(4, lambda comm: None, timeout=2)
 blames(1, lambda comm: None, timeout=2)
 bad_openings()

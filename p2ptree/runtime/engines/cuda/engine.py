@@ -24,10 +24,8 @@ class CudaEngine(RankEngine):
         self.fabric, self.board, self.ladder, self.faults = fabric, fabric.board, ladder, faults
         self.membership = fabric.participants.membership
         self._limits, self._one_shot = limits_of(ladder), [rung.plan.one_shot for rung in ladder]
-        self._workers, self._shot_block_bytes = (
-            fabric.layout.tuning.workers,
-            _SHOT_BYTES_PER_THREAD * fabric.threads,
-        )
+        self._workers = fabric.layout.tuning.workers
+        self._shot_block_bytes = _SHOT_BYTES_PER_THREAD * fabric.threads
         self._statuses = [(rank, self.board.statuses[rank]) for rank in fabric.participants.gpus]
         # A launch can block, so ranks that are threads of one process must not share a lock.
         self._order = launch_order if len(fabric.own_streams) > 1 else threading.RLock()
@@ -62,9 +60,8 @@ class CudaEngine(RankEngine):
         except RuntimeError as error:
             # Some GPUs may have been launched, and would wait for the rest.
             ranks = [self.membership.numbers[rank] for rank, _ in self._statuses]
-            raise self.membership.fail(
-                Failure("failed", ranks, f"a call could not be launched ({error})")
-            ) from error
+            failure = Failure("failed", ranks, f"a call could not be launched ({error})")
+            raise self.membership.fail(failure) from error
 
     def agree(self, words: str, wait: bool = True) -> None:
         ((gpu, stream),) = self.fabric.own_streams.items()

@@ -200,9 +200,7 @@ class Fabric:
             wait_until(self._peers_let_go, _DETACH_GRACE_S)
         with launch_order:
             _parked.append(self)
-            for fabric in [
-                fabric for fabric in _parked if not fabric.layout.peers or fabric._none_attached()
-            ]:
+            for fabric in [idle for idle in _parked if not idle.layout.peers or idle._none_attached()]:
                 _parked.remove(fabric)
                 fabric._owned.close()
 

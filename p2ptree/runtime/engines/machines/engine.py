@@ -30,12 +30,8 @@ class MachinesEngine(HostEngine):
         gpu: RankEngine | None,
         device: int | None,
     ) -> None:
-        self.rank, self.size, self.membership, self.ladder = (
-            machines.rank,
-            machines.size,
-            cpu.membership,
-            cpu.ladder,
-        )
+        self.rank, self.size = machines.rank, machines.size
+        self.membership, self.ladder = cpu.membership, cpu.ladder
         self._machines, self._leaders, self._cpu, self._gpu = machines, leaders, cpu, gpu
         self._crossing = Crossing(leaders, machines, self._look_inside) if leaders else None
         if device is None:
@@ -52,18 +48,15 @@ class MachinesEngine(HostEngine):
         highest, minus_lowest = self.combine(np.array([label, -label], np.int64), MAX)
         if highest != -minus_lowest:
             calls = self.gather(words.encode(errors="replace").decode(), str)
-            raise self.membership.in_step(
-                disagreement(zip(self._machines.numbers, calls, strict=True)).error()
-            )
+            mismatch = disagreement(zip(self._machines.numbers, calls, strict=True))
+            raise self.membership.in_step(mismatch.error())
 
     def run(self, call: Call) -> None:
         if call.on_gpu:
             from p2ptree.runtime.gpu.current import is_capturing
 
             if is_capturing(call.part(0)[3]):
-                self.refuse(
-                    InputError("a call between machines cannot be captured in a graph; make it outside")
-                )
+                self.refuse(InputError("a graph cannot capture a call between machines; make it outside"))
         self.agree(call_named(call) + " on a GPU" * call.on_gpu)
         self.run_agreed(call)
 
