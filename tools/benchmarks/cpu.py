@@ -48,10 +48,12 @@ Samples = dict[tuple[int, str, int], list[float]]  # by ranks, contestant and by
 
 
 @contextmanager
-def team(family: str, size: int, environment: dict[str, str]) -> Iterator[Callable[..., list[float]]]:
+def team(
+    family: str, size: int, environment: dict[str, str], python: str = sys.executable
+) -> Iterator[Callable[..., list[float]]]:
     """Starts `size` workers. A call's time is the gap between the moments when the last rank finishes."""
     with tempfile.TemporaryDirectory() as folder, Listener(f"{folder}/conductor", backlog=size) as listener:
-        worker = [sys.executable, WORKER, family, listener.address]
+        worker = [python, WORKER, family, listener.address]
         commands = [[*worker, str(rank), str(size)] for rank in range(size)]
         if family == "mpi":
             crowded = int(size > len(os.sched_getaffinity(0)))
@@ -130,6 +132,9 @@ def measure(rounds: int, ranks: list[int]) -> Samples:
             }
             interleave(samples, size, timers, CALLS, rounds)
             if size == 2:
+                parts: dict[str, Timer] = {"fake": partial(torch, "fake"), "whole": timers[BACKEND]}
+                parts |= {kind: partial(ours, kind) for kind in ("private", "tensor", "bfloat16", "out")}
+                interleave(samples, size, parts, {4 * KIB: 200}, rounds)
                 steps: dict[str, Timer] = {
                     n: partial(torch, n) for n in ("step-None", "step-gloo", "step-p2ptree")
                 }
@@ -188,6 +193,16 @@ def report(times: dict[tuple[int, str, int], float], ranks: list[int]) -> None:
     )
     print(f"- 3 arrays of 16 MiB: {', '.join(by_type)}.")
     if 2 in ranks:
+        fake, whole, private, tensor, bfloat16, out = (
+            times[2, name, 4 * KIB] * 1e6
+            for name in ("fake", "whole", "private", "tensor", "bfloat16", "out")
+        )
+        print(
+            f"- On 2 ranks a `Communicator` takes {private:.1f} microseconds for 4 KiB of NumPy float32, "
+            f"{tensor:.1f} for a torch tensor, {bfloat16:.1f} for bfloat16 and {out:.1f} with `out=`.\n"
+            f"- `dist.all_reduce` then takes {whole:.1f}, which is {whole / (fake + private):.2f} times "
+            f"the sum of that and the {fake:.1f} of torch's `fake` backend, which does nothing."
+        )
         growth = times[2, "growth", 1280 * MIB] / times[2, "growth", 128 * MIB]
         print(f"- From 128 MiB to 1,280 MiB the time of 2 ranks grows {growth:.1f}-fold.")
         alone, gloo, ours = (times[2, f"step-{name}", 0] * 1e3 for name in ("None", "gloo", "p2ptree"))
@@ -219,6 +234,14 @@ def plot(times: dict[tuple[int, str, int], float], ranks: list[int], path: str) 
     figure.savefig(path, metadata={"Date": None})
 
 
+def isolate() -> None:
+    """Starts this program again, in a network namespace of its own."""
+    if not os.environ.get("BENCHMARK_NAMESPACE"):
+        unshare = ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else [])]
+        shell = ["sh", "-c", 'ip link set lo up && exec "$@"', "sh", sys.executable, *sys.argv]
+        os.execvpe("unshare", [*unshare, *shell], os.environ | {"BENCHMARK_NAMESPACE": "1"})
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -227,10 +250,7 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, nargs="+", default=list(RANKS))
     parser.add_argument("--plot", metavar="FILE.svg")
     options = parser.parse_args()
-    if not os.environ.get("BENCHMARK_NAMESPACE"):
-        isolate = ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else [])]
-        shell = ["sh", "-c", 'ip link set lo up && exec "$@"', "sh", sys.executable, *sys.argv]
-        os.execvpe("unshare", [*isolate, *shell], os.environ | {"BENCHMARK_NAMESPACE": "1"})
+    isolate()
     times = {key: median(values) for key, values in measure(options.rounds, options.ranks).items()}
     report(times, options.ranks)
     if options.plot:

@@ -5,10 +5,12 @@ import sys
 import time
 from collections.abc import Callable
 from functools import cache, partial
+from importlib import import_module
 from itertools import cycle
 from multiprocessing.connection import Client
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 Contestant = Callable[
@@ -55,16 +57,52 @@ def communicator_contestants(address: str, rank: int, size: int) -> dict[str, Co
         parts = cycle([array, array[: count // 10]])
         return array, lambda: comm.all_reduce(next(parts))
 
+    def viewed(view: Callable[[Any], Any]) -> Contestant:
+        def contestant(count: int) -> tuple[Any, Callable[[], object]]:
+            array = np.empty(count, np.float32)
+            return array, partial(comm.all_reduce, view(array))
+
+        return contestant
+
+    def bfloat16(count: int) -> tuple[Any, Callable[[], object]]:
+        array = np.ones(2 * count, ml_dtypes.bfloat16)
+        comm.all_reduce(array)
+        assert (array == size).all(), "wrong sum"
+        array[:] = 0
+        return None, partial(comm.all_reduce, array)
+
+    def with_out(count: int) -> tuple[Any, Callable[[], object]]:
+        array, out = np.ones((2, count), np.float32)
+        comm.all_reduce(array, out=out)
+        assert (out == size).all(), "wrong sum"
+        return None, partial(comm.all_reduce, array, out=out)
+
     return {
+        "tensor": viewed(lambda array: import_module("torch").from_numpy(array)),
+        "bfloat16": bfloat16,
+        "out": with_out,
         "private": using(partial(np.empty, dtype=np.float32)),
         "empty": using(comm.empty),
         "growth": growth,
     }
 
 
+def reducer_contestants(address: str, rank: int, size: int) -> dict[str, Contestant]:
+    import p2ptree
+
+    reducer = p2ptree.Reducer()
+
+    def contestant(count: int) -> tuple[Any, Callable[[], object]]:
+        arrays = [np.full(count, 0, np.float32) for _ in range(3)]
+        return arrays[0], partial(reducer.all_reduce, arrays)
+
+    return {"reducer": contestant}
+
+
 def torch_contestants(address: str, rank: int, size: int) -> dict[str, Contestant]:
     import torch
     import torch.distributed as dist
+    import torch.testing._internal.distributed.fake_pg
 
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{address}.store{size}", rank=rank, world_size=size)
@@ -94,7 +132,9 @@ def torch_contestants(address: str, rank: int, size: int) -> dict[str, Contestan
             assert torch.equal(greatest, parameter.grad), f"{backend} left the ranks with different gradients"
         return None, step
 
+    fake = dist.new_group(backend="fake")
     return {
+        "fake": lambda count: (None, partial(dist.all_reduce, torch.zeros(count), group=fake)),
         **{backend: partial(all_reduce, backend) for backend in groups},
         **{f"step-{backend}": partial(training, backend) for backend in (None, *groups)},
     }
@@ -120,9 +160,12 @@ def main(family: str, address: str, *place: str) -> None:
         rank, size, contestants = mpi_contestants()
     else:
         rank, size = map(int, place)
-        contestants = (torch_contestants if family == "torch" else communicator_contestants)(
-            address, rank, size
-        )
+        families = {
+            "torch": torch_contestants,
+            "communicator": communicator_contestants,
+            "reducer": reducer_contestants,
+        }
+        contestants = families[family](address, rank, size)
     with Client(address) as conductor:
         while order := conductor.recv():
             name, count, calls = order

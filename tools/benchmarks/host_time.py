@@ -1,7 +1,9 @@
 """Times the host's side of repeated GPU calls, beside a bare CuPy launch on each of the same GPUs.
 
-    tools/virtual-gpus dgx-a100 -- python tools/benchmarks/host_time.py
+    tools/virtual-gpus dgx-a100 -- \\
+        env LD_PRELOAD=libcuda.so.1 .venv/torch-cuda/bin/python tools/benchmarks/host_time.py
 
+tools/torch-on-virtual-gpus installs that Python. With one whose torch has no CUDA, tensors are left out.
 Kernels are held back meanwhile, so that they take no core from the host. The rows take turns, so that a
 change in the host's speed meets all of them alike.
 """
@@ -12,10 +14,13 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import product
+from itertools import groupby
 from statistics import median
+from typing import Any
 
 import cupy
+import ml_dtypes
+import torch
 
 import p2ptree
 import virtual_gpus
@@ -27,6 +32,7 @@ EMPTY = cupy.RawKernel('extern "C" __global__ void empty() {}', "empty")
 @dataclass
 class Row:
     name: str
+    kind: str
     call: Callable[[], None]
     wait: Callable[[], None]
     gpu_count: int
@@ -57,30 +63,33 @@ class Row:
 
 
 def open_rows(closing: ExitStack) -> list[Row]:
-    arrays, others = [], []
+    arrays, outs, halves, others = [], [], [], []
     for gpu in range(GPUS):
         with cupy.cuda.Device(gpu):
             arrays.append(cupy.zeros(256, "float32"))
+            outs.append(cupy.zeros(256, "float32"))
+            halves.append(cupy.zeros(512, ml_dtypes.bfloat16))
             others.append(cupy.cuda.Stream(non_blocking=True))
-    comm = closing.enter_context(p2ptree.Communicator(str(uuid.uuid4()), 0, 1, device=0))
-    callers = [("`Communicator`", comm, arrays[0], 1)]
-    callers += [
-        (f"`Reducer`, {count} GPUs", closing.enter_context(p2ptree.Reducer()), arrays[:count], count)
-        for count in (2, GPUS)
+    default = [cupy.cuda.Stream.null] * GPUS
+    tensors = [torch.empty(256, device=gpu) for gpu in range(GPUS)] if torch.cuda.is_available() else None
+    callers: list[tuple[str, Any, Any, int]] = [
+        ("`Communicator`", p2ptree.Communicator(str(uuid.uuid4()), 0, 1, device=0), 0, 1),
+        *((f"`Reducer`, {count} GPUs", p2ptree.Reducer(), slice(count), count) for count in (2, GPUS)),
     ]
-    streams = {"default": [cupy.cuda.Stream.null] * GPUS, "another": others}
-    return [
-        Row(
-            f"{name} | `{method}` | {stream}",
-            partial(getattr(caller, method), argument),
-            caller.synchronize,
-            count,
-            streams[stream],
-        )
-        for (name, caller, argument, count), method, stream in product(
-            callers, ("all_reduce", "broadcast"), streams
-        )
-    ]
+    rows = []
+    for name, caller, part, count in callers:
+        closing.enter_context(caller)
+        calls = {
+            "CuPy": (partial(caller.all_reduce, arrays[part]), default),
+            "another stream": (partial(caller.all_reduce, arrays[part]), others),
+            "`broadcast`": (partial(caller.broadcast, arrays[part]), default),
+            "`out=`": (partial(caller.all_reduce, arrays[part], out=outs[part]), default),
+            "bfloat16": (partial(caller.all_reduce, halves[part]), default),
+        }
+        if tensors:
+            calls["torch"] = (partial(caller.all_reduce, tensors[part]), default)
+        rows += [Row(name, kind, call, caller.synchronize, count, on) for kind, (call, on) in calls.items()]
+    return rows
 
 
 def main() -> None:
@@ -88,11 +97,14 @@ def main() -> None:
         rows = open_rows(closing)
         for row in rows * ROUNDS:
             row.take_turn()
-    print("| microseconds a device | call | stream | in all | bare launch | beyond it |")
-    print("|---|---|---|--:|--:|--:|")
-    for row in rows:
-        call_us, bare_us = median(row.calls_us), median(row.bare_launches_us)
-        print(f"| {row.name} | {call_us:.1f} | {bare_us:.1f} | {call_us - bare_us:.1f} |")
+    kinds = list(dict.fromkeys(row.kind for row in rows))
+    print(
+        f"| microseconds a device beyond the bare launch | {' | '.join(kinds)} |\n|---|{'--:|' * len(kinds)}"
+    )
+    for name, own in groupby(rows, lambda row: row.name):
+        beyond_us = (median(row.calls_us) - median(row.bare_launches_us) for row in own)
+        print(f"| {name} | {' | '.join(f'{value:.1f}' for value in beyond_us)} |")
+    print(f"\nA bare launch takes {median(median(row.bare_launches_us) for row in rows):.1f}.")
 
 
 if __name__ == "__main__":
