@@ -137,6 +137,7 @@ struct Launch {
   Call call;
   u32 program;
   u32 workers;  // blocks a member
+  u64 gated;    // see cuda/gate.h
   LaunchedMember members[kMaxMembersPerGpu];
 };
 

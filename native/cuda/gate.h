@@ -63,9 +63,11 @@ class Gate {
                std::all_of(statuses_, statuses_ + size_, [number](const Status& other) { return has_arrived(other, number); });
       };
       if (!wait_until(may_pass, timeout_ns())) {
-        Thread::store_relaxed(&own.timeout_ns, timeout_ns());
-        Thread::store_released(&own.outcome, kTimeout);
-        for (const u32 rank : ranks_) Thread::store_relaxed(&statuses_[rank].abort_from, number);
+        for (const u32 rank : ranks_) {
+          Thread::store_relaxed(&statuses_[rank].abort_from, number);
+          Thread::store_relaxed(&statuses_[rank].timeout_ns, timeout_ns());
+          Thread::store_released(&statuses_[rank].outcome, kTimeout);
+        }
       }
       __atomic_store_n(knock, 0, __ATOMIC_RELEASE);
     }

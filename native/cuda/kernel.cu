@@ -49,16 +49,20 @@ P2PTREE_INLINE Outcome direct_block(Member& member, const Call& call, const Prog
 
 extern "C" __global__ void __launch_bounds__(kMaxThreads) p2ptree_collective(const Launch launch) {
   __shared__ Step steps[kStepsInFlight];
-  __shared__ u64 last_call, failed_call;
+  __shared__ u64 last_call;
+  __shared__ bool is_lost;
   const u32 index = blockIdx.x / launch.workers, worker = blockIdx.x % launch.workers;
   Member& member = *at<Member>(launch.members[index].member);
   if (threadIdx.x == 0) {
     last_call = Warp::load_relaxed(&member.calls);
-    failed_call = Warp::load_relaxed(&member.failed);
+    const u64 failed_call = Warp::load_relaxed(&member.failed);
+    is_lost = failed_call && failed_call <= last_call;
+    // Only here, since this load crosses PCIe: the gate may have reported this call as timed out.
+    if (launch.gated && Warp::load_relaxed(&at<Status>(member.status)->outcome)) is_lost = true;
   }
   const Program program = member.programs[launch.program];
   __syncthreads();
-  if (failed_call && failed_call <= last_call) return;  // an earlier call failed
+  if (is_lost) return;
   Call call = launch.call;
   call.number = last_call + 1, call.input = launch.members[index].input, call.output = launch.members[index].output;
 

@@ -67,6 +67,7 @@ void Launcher::launch_on(Gpu& gpu, const ProcessCall& call, Launch& launch) {
   }
 
   const Capture* capture = wait_for_earlier_calls(gpu, stream, true);
+  launch.gated = gpu.gate != nullptr;
   if (gpu.gate) {
     write_value(stream, gpu.knock, std::clamp<u64>(launch.call.timeout_ns / 1'000'000, 1, ~0u), 0);
     wait_for_value(stream, gpu.knock, 0, kWaitUntilEqual);
@@ -80,7 +81,7 @@ void Launcher::launch_on(Gpu& gpu, const ProcessCall& call, Launch& launch) {
 }
 
 void Launcher::launch(const ProcessCall& call, u32 program, u32 workers, u64 timeout_ns) {
-  Launch launch = {call.common, program, workers, {}};
+  Launch launch = {call.common, program, workers, false, {}};
   launch.call.timeout_ns = timeout_ns;
   ContextScope scope;
   for (Gpu& gpu : gpus_) scope.select(gpu.context), launch_on(gpu, call, launch);

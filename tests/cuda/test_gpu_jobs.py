@@ -173,7 +173,7 @@ def late_job(name, rank, size):
 
 def test_display_gpus_outwait_the_watchdog_and_a_late_rank_is_named():
     results = virtual.call(synthetic(3), in_job, late_job, 3, options="--display 0 --display 1")
-    assert results == [([3], [2]), ([3], [2]), ([9], [2])]  # the others had sent a small message already
+    assert results == [([3], [2])] * 3
 
 
 def starting_job(name, rank, size):
