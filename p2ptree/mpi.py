@@ -5,22 +5,25 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
 from types import NoneType
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
 
 from p2ptree.errors import InputError
 from p2ptree.planning.planner import whole_number
 from p2ptree.runtime import (
+    ALARM_TAG,
     Bytes,
     Communicator,
     Delivery,
     Endpoint,
     Failure,
     communicator_on,
-    exchange,
     grace_s,
     meet,
     nap,
     seconds,
+    share,
     wait_until,
 )
 
@@ -36,13 +39,12 @@ __all__ = ["communicator"]
 
 _HIGHEST_TAG, _ROLL_CALL_TAGS = 32767, 16384  # every MPI allows the first
 _ROLL_CALL = b"p2ptree: who is there?\n"  # its length tells it from a message of the script's
-# Open MPI's, Hydra's (MPICH and Intel MPI), MVAPICH's and Cray's. Slurm's is last: mpirun inherits it.
+# Open MPI's, Hydra's (MPICH and Intel MPI), MVAPICH's and Cray's
 _LOCAL_RANK_VARIABLES = (
     "OMPI_COMM_WORLD_LOCAL_RANK",
     "MPI_LOCALRANKID",
     "MV2_COMM_WORLD_LOCAL_RANK",
     "PALS_LOCAL_RANKID",
-    "SLURM_LOCALID",
 )
 
 # MPI cannot take back a collective or a send, and may touch their buffers until it ends.
@@ -69,11 +71,11 @@ def communicator(
     tag = _fresh_tag(comm)
     machines = meet(_Allgather(comm, tag, timeout_s), comm.rank, timeout_s, problem)
     if device == "local":
-        gpu = _local_rank(machines.local_rank) % _gpu_count()
+        gpu = _rank_in_machine(machines.local_rank) % _gpu_count()
     network = None
     if machines.others:
         # Only now that all are here: Open MPI can confuse an unfinished Idup with the next attempt's.
-        exchange(duplication := _Duplication(comm, tag, timeout_s), None, NoneType, timeout_s)
+        share(duplication := _Duplication(comm, tag, timeout_s), None, NoneType, timeout_s)
         if machines.local_rank == 0:
             network = _MpiNetwork(duplication.copy, machines.leaders)
         else:
@@ -81,9 +83,11 @@ def communicator(
     return communicator_on(Endpoint(machines.name, machines, gpu, timeout_s, network))
 
 
-def _local_rank(within_comm: int) -> int:
+def _rank_in_machine(within_comm: int) -> int:
     """The launcher's, if it gives one. Each part of a split communicator counts its own ranks from 0."""
-    settings = (os.environ.get(name, "") for name in _LOCAL_RANK_VARIABLES)
+    settings = [os.environ.get(name, "") for name in _LOCAL_RANK_VARIABLES]
+    if os.environ.get("SLURM_PROCID") == str(MPI.COMM_WORLD.rank):  # or it is the batch script's, inherited
+        settings.append(os.environ.get("SLURM_LOCALID", ""))
     return next((int(setting) for setting in settings if setting.isdecimal()), within_comm)
 
 
@@ -115,7 +119,7 @@ class _Allgather:
     def __init__(self, comm: MPI.Intracomm, tag: int, timeout_s: float) -> None:
         self.numbers: Sequence[int] = range(comm.size)
         self._comm, self._tag, self._timeout_s = comm, tag, timeout_s
-        self._present = {comm.rank}
+        self._present = {comm.rank}  # at the roll call
 
     def offer(self, data: bytes) -> None:
         self._own, self._all = data, bytearray(data * self._comm.size)
@@ -162,25 +166,34 @@ class _Duplication(_Allgather):
         return request
 
 
+class _Message(NamedTuple):
+    request: MPI.Request
+    data: Bytes
+    source: int | None  # None for a send
+    tag: int
+
+
 class _MpiNetwork:
     """Bytes only, so that MPI need know neither float16 nor bfloat16. Blocking calls have no timeout."""
 
     def __init__(self, comm: MPI.Intracomm, leaders: Sequence[int]) -> None:
         self._comm, self._leaders = comm, leaders
-        self._requests: list[tuple[MPI.Request, Bytes, bool]] = []  # with whether it is a receive
+        self._messages: list[_Message] = []
+        self._unheard: set[int] = set()  # the machines whose alarms had not come by the close
 
     def send(self, data: Bytes, machine: int, tag: int) -> Delivery:
-        return self._start(self._comm.Isend, data, machine, tag, receives=False)
+        return self._start(self._comm.Isend, data, machine, tag, source=None)
 
     def receive(self, data: Bytes, machine: int, tag: int) -> Delivery:
-        return self._start(self._comm.Irecv, data, machine, tag, receives=True)
+        return self._start(self._comm.Irecv, data, machine, tag, source=machine)
 
-    def _start(self, start: Any, data: Bytes, machine: int, tag: int, receives: bool) -> Delivery:
+    def _start(self, start: Any, data: Bytes, machine: int, tag: int, source: int | None) -> Delivery:
         request: MPI.Request | None = None
         if not MPI.Is_finalized():  # a script may finalize MPI, and leave the closing to its exit
             with suppress(MPI.Exception):
                 request = started = start([data, MPI.BYTE], self._leaders[machine], tag)
-                self._requests = [*(entry for entry in self._requests if entry[0]), (started, data, receives)]
+                self._messages = [message for message in self._messages if message.request]
+                self._messages.append(_Message(started, data, source, tag))
 
         def ended() -> bool:
             if request is not None and not MPI.Is_finalized():
@@ -193,14 +206,31 @@ class _MpiNetwork:
     def rest(self, waited_s: float) -> None:
         nap(waited_s)
 
-    def close(self, drained: bool) -> None:
+    def close(self) -> None:
         if MPI.Is_finalized():
             return
-        for request, data, receives in self._requests:
-            if request and receives:
+        for request, _, source, tag in self._messages:
+            if request and source is not None:
                 request.Cancel()
-            if not request.Test():
-                _unfinished.append((request, data))
-        self._requests = []
-        if drained:  # otherwise a late message could reach the communicator that takes this one's place
-            self._comm.Free()
+                if (not request.Test(status := MPI.Status()) or status.Is_cancelled()) and tag == ALARM_TAG:
+                    self._unheard.add(source)
+        _closed.append(self)
+        for network in [network for network in _closed if network._is_drained()]:
+            _closed.remove(network)
+            network._comm.Free()
+
+    def _is_drained(self) -> bool:
+        """Until then, a late message could reach the communicator that takes this one's place.
+
+        An alarm is a leader's last message, so once all have come nothing is on its way.
+        """
+        status = MPI.Status()
+        for machine in list(self._unheard):
+            if self._comm.Iprobe(self._leaders[machine], ALARM_TAG, status):
+                self._unheard.remove(machine)
+                self.receive(np.empty(status.count, np.uint8), machine, ALARM_TAG)
+        have_ended = all(message.request.Test() for message in self._messages)
+        return have_ended and not self._unheard and not self._comm.Iprobe()
+
+
+_closed: list[_MpiNetwork] = []  # MPICH has only about 2,000 communicators, so each is freed when it can be

@@ -58,7 +58,6 @@ void Pool::run(const Call& call, const Arrays& arrays) {
   if (threads_ == 1 || call.bytes * arrays.size < kParallelBytes)
     return forests_[ladder_.rung_for(call.bytes)].run(call, arrays, 0, call.bytes);
 
-  forget_helpers_of_parent();
   while (helpers_.size() + 1 < threads_) {
     helpers_pid_ = getpid();
     helpers_.emplace_back([this] { help(); });

@@ -56,17 +56,19 @@ class Mover : public Waiter {
   bool busy_ = false;
 };
 
+constexpr u64 kPrivatePieceBytes = 64 << 20;
+
 // A peer can be stopped between any check and its next load or store, so no flag keeps it off a shared
 // array. Instead the owner moves to private pages at the same addresses, and leaves it the old ones.
 void make_private(Address array, u64 bytes) {
   const u64 page = sysconf(_SC_PAGESIZE), end = (array + bytes + page - 1) / page * page;
-  std::vector<char> kept(256 * page);
-  for (Address begin = array / page * page; begin < end; begin += kept.size()) {
-    const u64 length = std::min<u64>(kept.size(), end - begin);
-    std::memcpy(kept.data(), at<char>(begin), length);
-    if (mmap(at<char>(begin), length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) == MAP_FAILED)
-      throw std::bad_alloc();
-    std::memcpy(at<char>(begin), kept.data(), length);
+  // In pieces, to need little memory, and each moved in whole, since its first and last pages hold other data.
+  for (Address begin = array / page * page; begin < end; begin += kPrivatePieceBytes) {
+    const u64 length = std::min(kPrivatePieceBytes, end - begin);
+    void* copy = mmap(nullptr, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (copy == MAP_FAILED) throw std::bad_alloc();
+    std::memcpy(copy, at<char>(begin), length);
+    if (mremap(copy, length, length, MREMAP_MAYMOVE | MREMAP_FIXED, at<char>(begin)) == MAP_FAILED) throw std::bad_alloc();
   }
 }
 

@@ -15,7 +15,7 @@ using Handle = u64;  // a context, function, stream or event
 constexpr int kNotReady = 600, kNotSupported = 801;
 constexpr Handle kLegacyStream = 1;  // also called 0
 constexpr u32 kNonBlocking = 1, kDisableTiming = 2, kExternal = 1, kWaitUntilEqual = 1;
-constexpr int kCapturing = 1;
+constexpr int kCapturing = 1, kRelaxedCapture = 2;
 
 inline void* symbol(const char* name) {
   static void* const library = dlopen("libcuda.so.1", RTLD_NOW);
@@ -59,6 +59,7 @@ inline Function<Handle> query_event{"cuEventQuery"};
 inline Function<Handle, Handle, u32> record_event{"cuEventRecordWithFlags"};
 inline Function<Handle, Handle, u32> wait_for_event{"cuStreamWaitEvent"};
 inline Function<Handle, int*, u64*, void*, void*, void*> capture_info{"cuStreamGetCaptureInfo_v2"};
+inline Function<int*> swap_capture_mode{"cuThreadExchangeStreamCaptureMode"};
 inline Function<Handle, Address, u32, u32> write_value{"cuStreamWriteValue32_v2"};
 inline Function<Handle, Address, u32, u32> wait_for_value{"cuStreamWaitValue32_v2"};
 inline Function<Handle, u32, u32, u32, u32, u32, u32, u32, Handle, void**, void**> launch_kernel{"cuLaunchKernel"};

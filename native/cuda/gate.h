@@ -57,12 +57,17 @@ class Gate {
       // The stream has waited for this GPU's earlier calls.
       const u64 number = std::max(Thread::load_relaxed(&own.finished), kFirstCount) + 1;
       for (const u32 rank : ranks_) Thread::store_relaxed(&statuses_[rank].ready_for, number);
+      const auto has_come = [number](const Status& other) { return has_arrived(other, number); };
+      // A rank whose own gate has given up still looks as if it had come.
+      const auto has_given_up = [number](const Status& other) {
+        return Thread::load_relaxed(&other.outcome) && Thread::load_relaxed(&other.finished) < number;
+      };
+      const auto is_lost = [&] { return std::any_of(statuses_, statuses_ + size_, has_given_up); };
       const auto may_pass = [&] {
         const u64 abort_from = Thread::load_relaxed(&own.abort_from);
-        return (abort_from && abort_from <= number) ||
-               std::all_of(statuses_, statuses_ + size_, [number](const Status& other) { return has_arrived(other, number); });
+        return (abort_from && abort_from <= number) || is_lost() || std::all_of(statuses_, statuses_ + size_, has_come);
       };
-      if (!wait_until(may_pass, timeout_ns())) {
+      if ((!wait_until(may_pass, timeout_ns()) || is_lost()) && !Thread::load_relaxed(&own.outcome)) {
         for (const u32 rank : ranks_) {
           Thread::store_relaxed(&statuses_[rank].abort_from, number);
           Thread::store_relaxed(&statuses_[rank].timeout_ns, timeout_ns());

@@ -97,7 +97,10 @@ bool Launcher::has_ended() const {
   ContextScope scope;
   for (const Gpu& gpu : gpus_) {
     scope.select(gpu.context);
+    int mode = kRelaxedCapture;  // or the query would ruin a capture that any thread has begun
+    swap_capture_mode(&mode);
     const int status = query_event.status(gpu.ended);
+    swap_capture_mode(&mode);
     if (status == kNotReady) return false;
     query_event.check(status);
   }

@@ -28,7 +28,7 @@ class Launcher {
   // lie at `statuses` for the host and at `statuses_on_gpu` for that GPU.
   bool add_gate(Address statuses, Address statuses_on_gpu, u32 size);
 
-  // One launch a GPU. Nothing here waits for a GPU.
+  // One launch a GPU. It blocks only while the driver's queue is full.
   void launch(const ProcessCall& call, u32 program, u32 workers, u64 timeout_ns);
 
   // Makes a stream of the first GPU wait for the calls so far.

@@ -34,14 +34,20 @@ bool outputs_lie_apart(const ProcessCall& call) {
   return true;
 }
 
-// Ctrl-C is no fault of the arguments, so it passes.
+// What a signal handler raises is no fault of the arguments. It is Ctrl-C, or else it has a Python frame.
+bool is_about_arguments(const nb::python_error& error) {
+  if (!error.matches(PyExc_Exception)) return false;
+  const nb::object frames = error.traceback();
+  return !frames.is_valid() || error.matches(nb::object(nb::module_::import_("p2ptree.errors").attr("InputError")));
+}
+
 template <class Build>
 std::optional<ProcessCall> attempt(Build build) {
   ProcessCall call;
   try {
     if (build(call) && outputs_lie_apart(call)) return call;
   } catch (const nb::python_error& error) {
-    if (!error.matches(PyExc_Exception)) throw;
+    if (!is_about_arguments(error)) throw;
   } catch (const nb::cast_error&) {
   }
   return std::nullopt;

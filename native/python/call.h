@@ -1,4 +1,4 @@
-// Builds the Call of contiguous arrays, for every face. It never raises: anything unusual is left to
+// Builds the Call of contiguous arrays, for every face. Anything unusual is left to
 // p2ptree/runtime/calls, which words the errors and copies strided arrays.
 #pragma once
 

@@ -6,11 +6,11 @@ The other names here are all that p2ptree.torch and p2ptree.mpi may use. They ar
 from p2ptree.runtime.calls.arguments import seconds
 from p2ptree.runtime.communicator import Communicator, communicator_on
 from p2ptree.runtime.endpoint import Endpoint
-from p2ptree.runtime.membership.exchange import exchange, meet
 from p2ptree.runtime.membership.failure import Failure
 from p2ptree.runtime.membership.forking import on_fork
 from p2ptree.runtime.membership.leaders import ALARM_TAG, Bytes, Delivery
 from p2ptree.runtime.membership.lifetime import keep, release
+from p2ptree.runtime.membership.meeting import meet, share
 from p2ptree.runtime.membership.waiting import doze, grace_s, nap, wait_until
 from p2ptree.runtime.reducer import Reducer, all_reduce
 from p2ptree.runtime.settings import log
@@ -18,5 +18,5 @@ from p2ptree.runtime.tables import ALL_REDUCE, BROADCAST, REDUCE, TYPE_NAMES
 
 __all__ = ["Communicator", "Reducer", "all_reduce"]
 __all__ += ["ALL_REDUCE", "BROADCAST", "REDUCE", "TYPE_NAMES", "Endpoint", "communicator_on", "seconds"]
-__all__ += ["ALARM_TAG", "Bytes", "Delivery", "Failure", "exchange", "meet"]
+__all__ += ["ALARM_TAG", "Bytes", "Delivery", "Failure", "meet", "share"]
 __all__ += ["doze", "grace_s", "keep", "log", "nap", "on_fork", "release", "wait_until"]

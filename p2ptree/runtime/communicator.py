@@ -132,9 +132,8 @@ def communicator_on(endpoint: Endpoint) -> Communicator:
 
 
 def _lengths(shape: int | Iterable[int], dtype: np.dtype[Any]) -> tuple[int, ...]:
-    lengths = tuple(
-        whole_number(n, "a length of shape") for n in (shape if isinstance(shape, Iterable) else [shape])
-    )
+    given = shape if isinstance(shape, Iterable) else [shape]
+    lengths = tuple(whole_number(length, "a length of shape") for length in given)
     if any(length < 0 for length in lengths):
         raise InputError(f"shape is {lengths}; give lengths of 0 or more")
     memory_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

@@ -89,17 +89,14 @@ class Endpoint(Turns):
     def collective(
         self, collective: int, array: Any, op: Any, root: Any, out: Any = None, stream: Any = None
     ) -> None:
+        rank, size = self.rank, self.size
         with self:
-            call = call_for_rank(
-                self.rank, self.size, self._gpu_or_host, collective, array, op, root, out, stream
-            )
+            call = call_for_rank(rank, size, self._gpu_or_host, collective, array, op, root, out, stream)
             if call is not None:
                 self.run(call)
                 return
             with self.checking():
-                checked = checked_for_rank(
-                    self.rank, self.size, self.device, collective, array, op, root, out, stream
-                )
+                checked = checked_for_rank(rank, size, self.device, collective, array, op, root, out, stream)
             checked.send(self.run)
 
     def all_reduce_many(self, arrays: Sequence[Any], op: str, words: str) -> None:
@@ -159,13 +156,10 @@ class Endpoint(Turns):
     # For any thread, at any time.
 
     def check(self) -> None:
-        """Raises what a call would, after a failure, a close or a fork, or from inside a call."""
-        gpu = self._gpu
-        if self.is_mine:
-            self.refuse()
+        """Raises what a call would, after a failure, a close or a fork."""
         if self._refusal:
             raise copy(self._refusal)
-        if gpu:
+        if gpu := self._gpu:
             gpu.check()
 
     def set_timeout(self, timeout_s: float) -> None:
@@ -173,9 +167,9 @@ class Endpoint(Turns):
         self.membership.set_timeout(timeout_s)
 
     @contextmanager
-    def limited_to(self, timeout_s: float | None) -> Iterator[None]:
+    def limited_to(self, timeout_s: float) -> Iterator[None]:
         """Gives the calls inside a timeout of their own."""
-        self.membership.set_timeout(timeout_s or self._timeout_s)
+        self.membership.set_timeout(timeout_s)
         try:
             yield
         finally:
@@ -197,8 +191,16 @@ class Endpoint(Turns):
         if self._leaders and self.membership.failure:
             self._leaders.tell(self.membership.failure)
 
-    def _end_running_call(self) -> None:
-        self.membership.leave()
+    def ended(self, error: BaseException | None) -> None:
+        lost = error is None and self._gpu and self.membership.failure
+        super().ended(error)
+        if lost:  # a failure has aborted the kernels, though the launch went well
+            raise lost.error()
+
+    def _end_running_call(self, abandon: bool) -> None:
+        self.membership.is_asked_to_leave = True
+        if abandon:
+            self.membership.leave()
 
     def _disown(self) -> None:
         self._bar(InputError("this Communicator belongs to the parent process; open one in the child"))
@@ -206,7 +208,7 @@ class Endpoint(Turns):
     def _release(self, abandon: bool) -> None:
         gpu, leaders, membership = self._gpu, self._leaders, self.membership
         cpu = vars(self).pop("cpu", None)
-        self._gpu = self._leaders = None
+        self._gpu, self._leaders, membership.is_asked_to_leave = None, None, False
         self._main = self._host = HostEngine()
         with ExitStack() as closing:
             if leaders:

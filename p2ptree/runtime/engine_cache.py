@@ -7,13 +7,13 @@ from typing import Any
 from p2ptree._native import Call
 from p2ptree.errors import InputError
 from p2ptree.planning import Rung
-from p2ptree.runtime import settings
 from p2ptree.runtime.calls.building import call_for_devices, checked_for_devices
 from p2ptree.runtime.engines.cpu.pool import PoolEngine
 from p2ptree.runtime.engines.interface import Engine
 from p2ptree.runtime.engines.options import Options
 from p2ptree.runtime.membership.turns import Turns
 from p2ptree.runtime.schedules.ladders import ladder_named
+from p2ptree.runtime.settings import log
 
 Placement = tuple[int | None, ...]  # each device's GPU, or None for host memory
 _MAX_ENGINES = 8  # for different placements, in a Reducer that names no devices
@@ -35,7 +35,7 @@ class EngineCache(Turns):
 
     @property
     def failed(self) -> bool:
-        return self.latest is not None and self.latest.failed
+        return self.barred or (self.latest is not None and self.latest.failed)
 
     def collective(self, collective: int, arrays: Any, op: Any, root: Any, out: Any, streams: Any) -> None:
         with self:
@@ -65,9 +65,7 @@ class EngineCache(Turns):
             engine = open_in_process(self._options, [gpu for gpu in placement if gpu is not None])
         self._engines[placement] = engine
         where = "the CPU" if placement[0] is None else f"GPUs {list(placement)}"
-        settings.log().info(
-            "plan for %d devices on %s: %s", len(placement), where, ladder_named(engine.ladder)
-        )
+        log().info("plan for %d devices on %s: %s", len(placement), where, ladder_named(engine.ladder))
         return engine
 
     def gpus_for(self, known: Sequence[int | None]) -> Placement:
@@ -76,9 +74,8 @@ class EngineCache(Turns):
             return tuple(known)
         seen = [placement for placement in self._engines if placement[0] is not None]
         for placement in (*seen, self._options.devices or ()):
-            if len(placement) == len(known) and all(
-                a in (None, b) for a, b in zip(known, placement, strict=True)
-            ):
+            fits = all(gpu in (None, theirs) for gpu, theirs in zip(known, placement, strict=False))
+            if fits and len(placement) == len(known):
                 return placement
         raise InputError(
             f"lists[{known.index(None)}] has no GPU array to show its GPU; give the Reducer its devices"

@@ -65,6 +65,5 @@ UP, ROOT, DOWN = _constants("Up Root Down")
 COLLECTIVES, OPS, TYPE_NAMES = map(_names, ("Collective", "Op", "Type"))
 ITEM_BYTES = tuple(int(re.sub(r"\D", "", name)) // 8 for name in TYPE_NAMES)
 
-Note, Status, Link, Lane, Peer, Member, Copies = (
-    _types[name] for name in ("Note", "Status", "Link", "Lane", "Peer", "Member", "Copies")
-)
+Note, Status, Link, Lane = (_types[name] for name in ("Note", "Status", "Link", "Lane"))
+Peer, Member, Copies = (_types[name] for name in ("Peer", "Member", "Copies"))

@@ -38,9 +38,8 @@ def nccl_group(
     options.global_ranks_in_group = list(global_ranks)
     group = dist.ProcessGroup(store, rank, len(global_ranks))
     group._set_default_backend(dist.ProcessGroup.BackendType.NCCL)
-    group._register_backend(
-        _CUDA, dist.ProcessGroup.BackendType.NCCL, nccl(store, rank, len(global_ranks), options)
-    )
+    backend = nccl(store, rank, len(global_ranks), options)
+    group._register_backend(_CUDA, dist.ProcessGroup.BackendType.NCCL, backend)
     return group
 
 

@@ -11,9 +11,9 @@ import torch.distributed as dist
 
 from p2ptree.runtime import ALARM_TAG, Bytes, Delivery
 from p2ptree.torch.task_thread import TaskThread
+from p2ptree.torch.work import FOR_EVER
 
 _LOOK_S, _LAST_WAIT_S = 0.02, 0.2
-_FOR_EVER = timedelta(days=3650)
 _UNUSED_TAG = 1 << 20
 
 
@@ -56,7 +56,7 @@ class GlooNetwork:
 
     def _await(self, work: dist.Work, succeeded: list[bool]) -> None:
         try:
-            succeeded.append(work.wait(_FOR_EVER))
+            succeeded.append(work.wait(FOR_EVER))
         except RuntimeError:
             succeeded.append(False)
         self._progress.set()
@@ -65,7 +65,7 @@ class GlooNetwork:
         self._progress.wait(_LOOK_S)
         self._progress.clear()
 
-    def close(self, drained: bool) -> None:
+    def close(self) -> None:
         # Gloo has no abort, but a wait that times out closes every connection and so ends the other waits.
         for machine in self._others:
             with suppress(RuntimeError):

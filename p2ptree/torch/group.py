@@ -13,9 +13,8 @@ import torch.distributed as dist
 from p2ptree.runtime import ALL_REDUCE, BROADCAST, REDUCE, log
 from p2ptree.torch import fallback
 from p2ptree.torch.compiler import never_compiled
-from p2ptree.torch.queue import BLOCKING
 from p2ptree.torch.queues import Queues
-from p2ptree.torch.tensors import OPS, TYPES, Tensors, as_supported_type, can_reduce, described, is_dense
+from p2ptree.torch.tensors import OPS, TYPES, Tensors, as_words, can_reduce, described, is_dense, writing_to
 from p2ptree.torch.work import Message, Several
 
 _HANDED_ON = (
@@ -84,7 +83,8 @@ class P2ptreeGroup(_ProcessGroup):  # type: ignore[misc]
 
     def allreduce(self, tensors: Any, opts: Any = None, timeout: object = None, op: Any = None) -> dist.Work:
         if type(opts) is not _c10d.AllreduceOptions:
-            tensors, opts = _listed(tensors), _options(_c10d.AllreduceOptions, reduceOp=_given(opts, op))
+            tensors = _listed(tensors)
+            opts = _options(_c10d.AllreduceOptions, reduceOp=_given(opts, op), timeout=timeout)
         name = OPS.get(opts.reduceOp.op)
         if name and len(tensors) == 1 and can_reduce(tensors[0]):
             queue = self.queues[tensors[0].get_device()]
@@ -106,7 +106,7 @@ class P2ptreeGroup(_ProcessGroup):  # type: ignore[misc]
     ) -> dist.Work:
         if type(opts) is not _c10d.ReduceOptions:
             tensors = _listed(tensors)
-            opts = _options(_c10d.ReduceOptions, rootRank=_given(opts, root), reduceOp=op)
+            opts = _options(_c10d.ReduceOptions, rootRank=_given(opts, root), reduceOp=op, timeout=timeout)
         name = OPS.get(opts.reduceOp.op)
         if name and len(tensors) == 1 and can_reduce(tensors[0]):
             queue = self.queues[tensors[0].get_device()]
@@ -117,13 +117,14 @@ class P2ptreeGroup(_ProcessGroup):  # type: ignore[misc]
         self, tensors: Any, opts: Any = None, timeout: object = None, root: int | None = None
     ) -> dist.Work:
         if type(opts) is not _c10d.BroadcastOptions:
-            tensors, opts = _listed(tensors), _options(_c10d.BroadcastOptions, rootRank=_given(opts, root))
+            tensors = _listed(tensors)
+            opts = _options(_c10d.BroadcastOptions, rootRank=_given(opts, root), timeout=timeout)
         if len(tensors) != 1 or not is_dense(tensor := tensors[0]):
             return self._agree_and_hand_on("broadcast", tensors, opts, root=opts.rootRank)
         queue, source = self.queues[tensor.get_device()], opts.rootRank
         if tensor.dtype in TYPES:
             return self._kept(queue.collective(BROADCAST, tensors, "sum", source, opts))
-        same_memory = as_supported_type(tensor)
+        same_memory = as_words(tensor)
 
         def task() -> None:
             # The engine would take any two types of one size for the same. A graph holds only data calls.
@@ -153,20 +154,21 @@ class P2ptreeGroup(_ProcessGroup):  # type: ignore[misc]
         """
         self.queues.check()
         self._log(name, "Gloo")
-        start = getattr(self._inner["Gloo", "direct"], name)
-        if not any(tensor.is_cuda for tensor in tensors):
-            return self._kept(Message(start(tensors, *arguments), tensors))
-        (tensor,) = (tensor.detach() for tensor in tensors)
-        if name == "send":
-            return self._kept(Message(start([tensor.cpu().contiguous()], *arguments), tensors))
+        start, timeout_s = getattr(self._inner["Gloo", "direct"], name), self.queues.timeout_s
+        on_gpu = any(tensor.is_cuda for tensor in tensors)
+        if name == "send" or not on_gpu:
+            on_host = [tensor.detach().cpu().contiguous() for tensor in tensors] if on_gpu else tensors
+            return self._kept(Message(start(on_host, *arguments), lambda: tensors, timeout_s))
+        (tensor,) = tensors
         staged = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
         stream = torch.cuda.current_stream(tensor.device)
 
-        def deliver() -> None:
-            with torch.cuda.device(tensor.device), torch.cuda.stream(stream):
+        def deliver() -> Tensors:
+            with torch.cuda.device(tensor.device), torch.cuda.stream(stream), writing_to(tensors):
                 tensor.copy_(staged)
+            return tensors
 
-        return self._kept(Message(start([staged], *arguments), tensors, deliver))
+        return self._kept(Message(start([staged], *arguments), deliver, timeout_s))
 
     def _start_coalescing(self, device_type: torch.device) -> None:
         self._batch = []
@@ -184,10 +186,8 @@ class P2ptreeGroup(_ProcessGroup):  # type: ignore[misc]
         self.queues.check()
         tensor = _first_tensor([*arguments, *keywords.values()])
         if tensor is not None and tensor.is_cuda:
-            queue = self.queues[tensor.get_device()]  # its opening proves the peer edges
-            # Kernels that wait for other GPUs must start in one order on all of them.
-            stream = torch.cuda.current_stream(tensor.device).cuda_stream
-            queue.submit(partial(queue.endpoint.precede, stream), [], BLOCKING)
+            # Opening proves the peer edges. Kernels that wait for other GPUs must start in one order on all.
+            self.queues[tensor.get_device()].precede_current_stream()
         return self._kept(getattr(self._inner_for(name, tensor, "direct"), name)(*arguments, **keywords))
 
     def _agree_and_hand_on(self, name: str, tensors: Tensors, opts: Any, **details: object) -> dist.Work:
@@ -199,8 +199,7 @@ class P2ptreeGroup(_ProcessGroup):  # type: ignore[misc]
         def task() -> None:
             queue.endpoint.agree(call)
             inner = self._inner_for(call, tensors[0], "queued-cuda" if queue.uses_gpus else "queued")
-            # The queue's thread does not have the caller's modes.
-            with torch.inference_mode() if any(map(torch.is_inference, tensors)) else torch.no_grad():
+            with writing_to(tensors):
                 # Gloo would take a strided tensor for the memory that starts at its address.
                 copies = [tensor.contiguous() if is_dense(tensor) else tensor for tensor in tensors]
                 if work := getattr(inner, name)(copies, own_opts):

@@ -42,7 +42,12 @@ class HookState:
 
     def synchronize(self) -> None:
         """Waits for all ranks and for this rank's GPU calls, and raises what went wrong in them."""
+        self._follow_timeout()
         self._queues.barrier(BLOCKING)
+
+    def _follow_timeout(self) -> None:
+        if dist.is_initialized() and not isinstance(self._group, P2ptreeGroup):
+            self._queues.set_timeout(_timeout_s(self._group))
 
     def close(self) -> None:
         """Frees what the hook holds, which otherwise lasts as long as this object."""
@@ -63,11 +68,10 @@ def allreduce_hook(state: HookState, bucket: GradBucket) -> torch.futures.Future
     """Averages a bucket of gradients over the state's group."""
     gradients = bucket.buffer()
     if can_reduce(gradients):
-        if bucket.index() == 0 and not isinstance(state._group, P2ptreeGroup):
-            state._queues.set_timeout(_timeout_s(state._group))
-        work = state._queues[gradients.get_device()].collective(
-            ALL_REDUCE, [gradients], "avg", 0, ASYNCHRONOUS
-        )
+        if bucket.index() == 0:
+            state._follow_timeout()
+        queue = state._queues[gradients.get_device()]
+        work = queue.collective(ALL_REDUCE, [gradients], "avg", 0, ASYNCHRONOUS)
     else:
         work = state._group.allreduce([gradients.div_(state._group.size())])
     averaged: torch.futures.Future[torch.Tensor] = work.get_future().then(lambda done: done.value()[0])

@@ -69,7 +69,7 @@ class CallQueue:
 
     def submit(self, task: Task, tensors: Tensors, options: CallOptions) -> dist.Work:
         if self.endpoint.is_mine:
-            self.check()  # a signal handler would wait for the call that it has interrupted
+            self.endpoint.refuse()  # a signal handler would wait for the call that it has interrupted
         if limit_s := limit_of(options):
             task = self.endpoint.limited_to(limit_s)(task)
         if not (options.asyncOp or self._queued):
@@ -105,10 +105,13 @@ class CallQueue:
                     return
         complete()  # After a close or a fork there is no thread, and the endpoint refuses at once.
 
+    def precede_current_stream(self) -> None:
+        """Makes it wait for the calls so far, if they are a GPU's."""
+
     def make_way_for(self, work: Pending) -> None:
         """Before a wait for a queued call, which a callback or a signal handler would hold up."""
         if self._is_inherited or self.endpoint.is_mine:
-            self.check()
+            self.endpoint.refuse()
         while self._thread and self._thread.is_current and not work.has_run:
             self._thread.run_next()
 
@@ -191,6 +194,13 @@ class GpuCallQueue(CallQueue):
     def mark(self) -> Pending:
         """Completes when the calls so far have ended on the GPU, whatever else the caller's stream holds."""
         return self._on_stream(partial(self.endpoint.precede, self._stream.cuda_stream), [], None)
+
+    def precede_current_stream(self) -> None:
+        with torch.cuda.device(self._device):
+            if torch.cuda.is_current_stream_capturing():  # a graph may not wait for our stream
+                self.endpoint.precede(torch.cuda.current_stream().cuda_stream)
+            else:
+                self.mark().wait()
 
     def _run(self, task: Task) -> None:
         with torch.cuda.device(self._device):

@@ -1,9 +1,10 @@
 """Opens a group's queues: the CPU's at once, and a GPU's at the first CUDA tensor."""
 
 import math
+import time
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any, ClassVar
 
@@ -11,7 +12,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, Store
 
 from p2ptree.errors import Error, InputError
-from p2ptree.runtime import Endpoint, exchange, keep, meet, release, seconds, wait_until
+from p2ptree.runtime import Endpoint, keep, meet, release, seconds, share, wait_until
 from p2ptree.torch.connecting import connect
 from p2ptree.torch.gloo import GlooNetwork
 from p2ptree.torch.queue import BLOCKING, CallOptions, CallQueue, GpuCallQueue, limit_of
@@ -69,7 +70,7 @@ class Queues(dict[int, CallQueue]):
         def gather(report: str) -> list[str]:
             if helper is None:
                 transport = StoreTransport(self.store_for("reports"), self._rank, self.numbers)
-                return exchange(transport, report, str, self.timeout_s)
+                return share(transport, report, str, self.timeout_s)
             with helper:
                 return helper.gather(report, str, "the start of Gloo")
 
@@ -97,9 +98,15 @@ class Queues(dict[int, CallQueue]):
 
         def task() -> None:
             if gpu and gpu_calls:
-                if not wait_until(lambda: gpu_calls.is_completed() or cpu.endpoint.barred, limit_s):
-                    raise gpu.give_up(limit_s)
-                gpu.check()
+                started, membership = time.monotonic(), cpu.endpoint.membership
+                with cpu.endpoint:  # so that Ctrl-C or the timeout ends the CPU's part of the job too
+                    if not wait_until(lambda: gpu_calls.is_completed() or cpu.endpoint.barred, limit_s):
+                        gpu.give_up(limit_s)
+                        raise membership.fail(gpu.endpoint.membership.leave())
+                with suppress(InputError):  # it is being closed, which raises any error
+                    gpu.check()
+                if limit_s < math.inf:
+                    membership.set_timeout(max(limit_s - round(time.monotonic() - started, 1), 0.1))
             cpu.endpoint.agree("barrier")
 
         return cpu.submit(task, [], options)

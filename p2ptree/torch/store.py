@@ -26,9 +26,8 @@ class StoreTransport:
 
     def __init__(self, store: Store, rank: int, numbers: Sequence[int]) -> None:
         self.numbers, self._store, self._rank = numbers, store, rank
-        self._record_keys, self._echo_keys = (
-            [f"p2ptree/{kind}/{other}" for other in range(len(numbers))] for kind in ("record", "echo")
-        )
+        self._record_keys = [f"p2ptree/record/{other}" for other in range(len(numbers))]
+        self._echo_keys = [f"p2ptree/echo/{other}" for other in range(len(numbers))]
         self._records: list[bytes] = []
         self._digest, self._is_echoed = "", False
 

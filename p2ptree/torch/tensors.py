@@ -37,10 +37,15 @@ def can_reduce(tensor: torch.Tensor) -> bool:
     return tensor.dtype in TYPES and is_dense(tensor)
 
 
-def as_supported_type(tensor: torch.Tensor) -> torch.Tensor:
-    """The same memory, for a broadcast, which never looks at the values."""
+def as_words(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory in a type of ours, for a broadcast, which never looks at the values."""
     tensor = tensor.detach()
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor.view(_WORDS[tensor.itemsize])
+
+
+def writing_to(tensors: Tensors) -> Any:
+    """The mode in which a thread that lacks the caller's may do so."""
+    return torch.inference_mode() if any(map(torch.is_inference, tensors)) else torch.no_grad()
 
 
 def described(name: str, tensors: Tensors, **details: object) -> str:

@@ -1,6 +1,5 @@
 """The handles that torch.distributed's callers wait on."""
 
-import math
 import threading
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -14,7 +13,7 @@ from p2ptree.runtime import doze, wait_until
 from p2ptree.torch.compiler import never_compiled
 from p2ptree.torch.tensors import Tensors
 
-NO_LIMIT = timedelta(0)
+NO_LIMIT, FOR_EVER = timedelta(0), timedelta(days=3650)  # Gloo takes the first for the group's timeout
 _SUCCESS, _COMM_ERROR = 0, 2  # of torch's WorkResult
 _STOPPING_S = 1.0  # a call that is given up ends within milliseconds
 
@@ -112,7 +111,7 @@ class Pending(_Work):
             raise self._owner.told(self.error)
         if self._on_gpu:
             torch.cuda.current_stream(self._gpu).wait_event(self._on_gpu)
-            self._future.wait()
+            self._future.wait()  # which keeps the allocator from reusing the tensors under this stream
             self._owner.check()
         return True
 
@@ -159,43 +158,41 @@ class Pending(_Work):
 class Message(_Work):
     """A send or receive of Gloo's. Only one wait can learn of its end, so polling starts a thread."""
 
-    def __init__(
-        self, work: dist.Work, tensors: Tensors, afterwards: Callable[[], None] | None = None
-    ) -> None:
+    def __init__(self, work: dist.Work, deliver: Callable[[], Tensors], timeout_s: float) -> None:
         super().__init__()
-        self._work, self._tensors, self._afterwards = work, tensors, afterwards
+        self._work, self._deliver, self._timeout = work, deliver, timedelta(seconds=timeout_s)
         self._future: Future[Any] = Future()
         self._unawaited = threading.Lock()
+        self.source_rank = self._source_rank = work._source_rank  # type: ignore[method-assign]
 
     def _await(self, timeout: timedelta) -> None:
         try:
             self._work.wait(timeout)
-            if self._afterwards:
-                self._afterwards()
-        except Exception as error:
-            self._future.set_exception(error)
+            tensors = self._deliver()
+        except BaseException as error:
+            self._future.set_exception(error if isinstance(error, Exception) else RuntimeError(repr(error)))
+            if timeout is not FOR_EVER:
+                raise
         else:
-            self._future.set_result(self._tensors)
+            self._future.set_result(tensors)
 
     def wait(self, timeout: timedelta = NO_LIMIT) -> bool:
+        timeout = timeout if timeout > NO_LIMIT else self._timeout
         if self._unawaited.acquire(blocking=False):
             self._await(timeout)
-        if not wait_until(self._future.done, timeout.total_seconds() if timeout > NO_LIMIT else math.inf):
+        if not wait_until(self._future.done, timeout.total_seconds()):
             raise RuntimeError(f"a send or receive did not end within {timeout.total_seconds():g} s")
         self._future.wait()
         return True
 
     def is_completed(self) -> bool:
-        if self._unawaited.acquire(blocking=False):
-            threading.Thread(target=self._await, args=[NO_LIMIT], name="p2ptree-message", daemon=True).start()
+        if self._unawaited.acquire(blocking=False):  # a wait that timed out would close Gloo's connections
+            threading.Thread(target=self._await, args=[FOR_EVER], name="p2ptree-message", daemon=True).start()
         return self._future.done()
 
     def get_future(self) -> Future[Any]:
         self.is_completed()
         return _failing_in_cpp_too(self._future)
-
-    def _source_rank(self) -> int:
-        return self._work._source_rank()
 
 
 @never_compiled

@@ -13,6 +13,7 @@ from torch_ranks import run_group
 
 from p2ptree import Error, PeerError
 from p2ptree.runtime import wait_until
+from p2ptree.torch import HookState
 
 FORKED = multiprocessing.get_context("fork")
 NEVER_S = 600
@@ -143,5 +144,47 @@ def test_a_signal_handlers_call_gets_its_own_sum_or_an_error(outer, inner):
             assert handling.wait(60)
             for tensor in tensors:
                 call(tensor, False)
+
+    run_group(work, [0, 0], timeout_s=NEVER_S)
+
+
+def test_a_polled_receive_outlives_the_timeout_and_an_interrupted_one_does_not_hang():
+    def work(rank, size):
+        dist.barrier()
+        distributed_c10d._set_pg_timeout(SOON)
+        tensor = torch.full((1,), float(rank))
+        if rank == 1:
+            for _ in range(2):
+                time.sleep(0.8)
+                dist.isend(tensor, 0).wait(timedelta(seconds=60))
+        else:
+            polled = dist.irecv(tensor)
+            assert wait_until(polled.is_completed, 60) and polled.wait() and polled.source_rank() == 1
+            interrupted = dist.irecv(tensor, 1)
+            signal.signal(signal.SIGALRM, signal.default_int_handler)
+            signal.setitimer(signal.ITIMER_REAL, 0.1)
+            with pytest.raises(KeyboardInterrupt):
+                interrupted.wait(timedelta(seconds=60))
+            assert interrupted.is_completed()
+        distributed_c10d._set_pg_timeout(timedelta(seconds=60))
+        dist.barrier()
+
+    run_group(work, [0, 0])
+
+
+def test_the_timeout_keyword_and_the_hooks_state_are_obeyed():
+    def work(rank, size):
+        groups = [dist.new_group(backend=backend) for backend in ["p2ptree"] * 3 + ["gloo"]]
+        state, tensor = HookState(groups[3]), torch.ones(1)
+        distributed_c10d._set_pg_timeout(SOON, groups[3])
+        for call in (
+            lambda: groups[0].allreduce(tensor, timeout=SOON).wait(),
+            lambda: groups[1].reduce(tensor, 0, timeout=SOON).wait(),
+            lambda: groups[2].broadcast(tensor, 0, timeout=SOON).wait(),
+            state.synchronize,
+        )[: 0 if rank else None]:
+            with pytest.raises(PeerError, match=r"rank 1 .* 0\.3 s"):
+                call()
+        dist.barrier()
 
     run_group(work, [0, 0], timeout_s=NEVER_S)

@@ -1,5 +1,6 @@
 """A process a GPU, on virtual GPUs: IPC, disagreement, lost ranks and exits."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -7,6 +8,7 @@ import sys
 import threading
 import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -15,9 +17,11 @@ from ranks import await_departures, run_ranks
 from support import REPO
 
 import p2ptree
+from p2ptree.runtime import wait_until
 from p2ptree.topology import synthetic
 
 NEVER_S = 3600
+CLOSED = multiprocessing.get_context("fork").Barrier(2)
 STARTED = multiprocessing.get_context("fork").Event()
 
 
@@ -305,3 +309,126 @@ def test_captured_work_can_follow_calls_from_outside_its_graph():
 def test_a_job_works_under_launch_blocking():
     results = virtual.call(synthetic(2), in_job, exact_job, 2, env={"CUDA_LAUNCH_BLOCKING": "1"})
     assert results == [([], {1}), ([], {0})]
+
+
+def handled_launch_job(name, rank, size):
+    """A handler runs while rank 0's second launch asks for its stream, and the first is still queued."""
+
+    class Signalling:
+        def __init__(self, handler):
+            signal.signal(signal.SIGUSR1, handler)
+
+        def __cuda_stream__(self):
+            signal.raise_signal(signal.SIGUSR1)
+            return 0, 0
+
+    def raise_timeout(*_):
+        signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+        raise TimeoutError
+
+    def call_and_swallow(*_):
+        with pytest.raises(p2ptree.InputError):
+            comm.barrier()
+
+    outcomes = []
+    for handler in (lambda *_: comm.close(), call_and_swallow, raise_timeout):
+        array = ones(100)
+        try:
+            with p2ptree.Communicator(name, rank, size, 0, timeout=NEVER_S) as comm:
+                time.sleep(0.3 * rank)
+                comm.all_reduce(array)
+                comm.all_reduce(array, stream=None if rank else Signalling(handler))
+            outcomes.append(array.get()[0])
+        except (p2ptree.PeerError, TimeoutError) as error:
+            outcomes.append(type(error))
+    return outcomes
+
+
+def test_a_handler_during_a_launch_leaves_the_sum_or_an_error():
+    handling, _ = virtual.call(synthetic(2), in_job, handled_launch_job, 2)
+    assert handling == [4, p2ptree.PeerError, TimeoutError]
+
+
+def outwaited_job(name, rank, size):
+    array = ones(200_000)
+    with p2ptree.Communicator(name, rank, size, 0, timeout=60) as comm:
+        comm._endpoint.set_timeout(60 if rank else 0.2)
+        assert wait_until(lambda: rank == 0 or comm._endpoint._gpu.board.statuses[0].outcome, 60)
+        comm.all_reduce(array)
+        assert rank == 1 or STARTED.wait(60)  # so that rank 0 says no last words
+        with pytest.raises(p2ptree.PeerError, match=f"rank {1 - rank} "):
+            comm.synchronize()
+        STARTED.set()
+    return np.unique(array.get()).tolist()
+
+
+def test_a_late_display_gpu_does_not_spin_for_a_rank_that_has_given_up():
+    assert (
+        virtual.call(synthetic(2), in_job, outwaited_job, 2, options="--display 0 --display 1") == [[1]] * 2
+    )
+
+
+def interrupted_close_job(name, rank, size):
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    for _ in range(3):
+        comm = p2ptree.Communicator(name, rank, size, 0, timeout=60)
+        comm.all_reduce(array := ones(100))
+        comm.synchronize()
+        if rank == 0:
+            signal.setitimer(signal.ITIMER_REAL, 0.1)
+            with pytest.raises(KeyboardInterrupt):
+                comm.close()  # which waits for rank 1 to let go
+        CLOSED.wait(60)
+        comm.close()
+        del comm
+        gc.collect()
+    return np.unique(array.get()).tolist()
+
+
+def test_a_communicator_opens_after_an_interrupted_close():
+    assert virtual.call(synthetic(2, "all"), in_job, interrupted_close_job, 2) == [[2]] * 2
+
+
+def capture_beside_a_wait_job(name, rank, size):
+    import cupy
+
+    array, stream = ones(100), cupy.cuda.Stream(non_blocking=True)
+    with p2ptree.Communicator(name, rank, size, 0, timeout=60) as comm, ThreadPoolExecutor() as other:
+        stream.begin_capture(cupy.cuda.runtime.streamCaptureModeGlobal)
+        comm.all_reduce(array, stream=stream)
+        other.submit(comm.barrier).result()
+        stream.end_capture().launch(stream)
+    return np.unique(array.get()).tolist()
+
+
+def test_a_wait_does_not_ruin_another_threads_capture():
+    assert virtual.call(synthetic(2), in_job, capture_beside_a_wait_job, 2) == [[2]] * 2
+
+
+EXIT_WITH_A_STUCK_STREAM = """
+    import cupy, numpy, p2ptree, sys, time
+    from p2ptree.runtime.engines.cuda import fabric
+    fabric._ABORT_GRACE_S = 0.1
+    arrays = []
+    for gpu in range(2):
+        cupy.cuda.Device(gpu).use()
+        arrays.append(cupy.asarray(numpy.ones(4)))
+    try:
+        with p2ptree.Reducer() as reducer:
+            reducer.all_reduce(arrays)
+            cupy.cuda.Stream.null.launch_host_func(time.sleep, 1)
+            reducer.all_reduce(arrays)
+            raise KeyboardInterrupt
+    except KeyboardInterrupt:
+        time.sleep(1.5)
+
+    class Lingering:
+        def __del__(self, sleep=time.sleep):
+            sleep(0.2)
+
+    sys.modules["os"].lingering = Lingering()  # goes after p2ptree's modules
+"""
+
+
+def test_the_exit_is_clean_after_a_close_that_could_not_stop_a_display_gpu():
+    virtual.script(synthetic(2), EXIT_WITH_A_STUCK_STREAM, options="--display 0")

@@ -219,6 +219,44 @@ def killed_rank(me: Rank) -> None:
         dist.all_reduce(me.tensor())
 
 
+def late_rank(me: Rank) -> None:
+    me.join()
+    dist.all_reduce(me.tensor())
+    dist.barrier()
+    if me.rank == 1:
+        time.sleep(3)
+        return
+    dist.all_reduce(me.tensor())
+    assert not dist.barrier(async_op=True).is_completed()
+    with raises(PeerError, "rank 1"):
+        dist.barrier(timeout=timedelta(seconds=0.2))
+    with raises(PeerError, "rank 1"):
+        dist.all_reduce(torch.ones(1))
+
+
+def destroy_behind_a_barrier(me: Rank) -> None:
+    me.join()
+    dist.all_reduce(me.tensor())
+    time.sleep(me.rank / 2)
+    dist.all_reduce(me.tensor(), async_op=True)
+    dist.barrier(async_op=True)
+    dist.destroy_process_group()
+
+
+def polled_receive(me: Rank) -> None:
+    me.join()
+    with torch.inference_mode():
+        tensor = me.tensor()
+        if me.rank == 0:
+            dist.send(tensor, 1)
+        elif me.rank == 1:
+            work: Any = dist.irecv(tensor, 0)
+            while not work.is_completed():
+                time.sleep(0.01)
+            expect(tensor, values(0))
+    dist.barrier()
+
+
 def exit_without_destroying(me: Rank) -> None:
     me.join()
     dist.all_reduce(written_late(me.tensor()), async_op=True)
@@ -297,6 +335,9 @@ SCENARIOS: dict[str, Callable[[Rank], None]] = {
         handed_on,
         mismatch,
         killed_rank,
+        late_rank,
+        destroy_behind_a_barrier,
+        polled_receive,
         exit_without_destroying,
         reducer,
         ddp,

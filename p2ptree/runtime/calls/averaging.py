@@ -30,9 +30,8 @@ class Entry(NamedTuple):
     library: Library
 
     def __str__(self) -> str:
-        return (
-            f"{TYPE_NAMES[self.type]} of shape {self.shape} {'on a GPU' if self.on_gpu else 'in host memory'}"
-        )
+        place = "on a GPU" if self.on_gpu else "in host memory"
+        return f"{TYPE_NAMES[self.type]} of shape {self.shape} {place}"
 
 
 def views_of(arrays: object, name: str) -> list[View | None]:

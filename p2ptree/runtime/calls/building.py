@@ -16,9 +16,8 @@ from p2ptree.runtime.calls.packing import packed
 from p2ptree.runtime.calls.views import ARRAY_CLASSES, TYPE_CODES, View, view_of
 from p2ptree.runtime.tables import OPS
 
-_builder = CallBuilder(
-    ARRAY_CLASSES, TYPE_CODES, {op: code for code, op in enumerate(OPS)}, arguments.stream_handle
-)
+_OP_CODES = {op: code for code, op in enumerate(OPS)}
+_builder = CallBuilder(ARRAY_CLASSES, TYPE_CODES, _OP_CODES, arguments.stream_handle)
 call_for_rank, call_for_devices = _builder.for_rank, _builder.for_devices
 _IN_PLACE: Any = object()
 
@@ -112,9 +111,8 @@ def _output(target: View, source: View) -> View:
     arguments.check_alike(target, source)
     if target.gpu != source.gpu:
         raise InputError(f"{target.name} is on GPU {target.gpu}, {source.name} on GPU {source.gpu}; use one")
-    same_layout = (target.contiguous and source.contiguous) or (
-        (target.shape, target.strides) == (source.shape, source.strides)
-    )
+    same_steps = (target.shape, target.strides) == (source.shape, source.strides)
+    same_layout = same_steps or (target.contiguous and source.contiguous)
     same = target.address == source.address and same_layout and source.writable and target.writable
     return source if same else target
 

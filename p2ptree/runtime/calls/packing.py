@@ -32,9 +32,7 @@ def _packed_on_host(views: Sequence[View], write_back: bool) -> Iterator[View]:
     offsets, dtype = _offsets_of(views), dtype_of(views[0].type)
     message = np.zeros(offsets[-1], np.uint8)
     windows = [view.array if view.library == "numpy" else view.window() for view in views]
-    parts = [
-        np.ndarray(view.shape, dtype, message, offset) for view, offset in zip(views, offsets, strict=False)
-    ]
+    parts = [np.ndarray(view.shape, dtype, message, at) for view, at in zip(views, offsets, strict=False)]
     for part, window in zip(parts, windows, strict=True):
         np.copyto(part, window)
     yield view_of(message.view(dtype), "the message")

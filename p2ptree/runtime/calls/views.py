@@ -161,9 +161,8 @@ def _read_torch(tensor: Any) -> View:
     address = tensor.data_ptr() if plain else 0
     if not address and (not plain or tensor.numel()):
         raise _Unusable("is not an ordinary dense tensor; pass its to_dense(), to_local() or resolve_neg()")
-    return View(
-        tensor, "torch", address, code, tensor.get_device() if on_gpu else None, tensor.is_contiguous()
-    )
+    gpu = tensor.get_device() if on_gpu else None
+    return View(tensor, "torch", address, code, gpu, tensor.is_contiguous())
 
 
 def _capsule(array: Any) -> object:

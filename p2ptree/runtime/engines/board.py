@@ -20,9 +20,8 @@ class Board:
 
     def __init__(self, layout: Layout, nbytes: int, membership: Membership) -> None:
         self.memory: Mapping = membership.shared_memory(nbytes)
-        self.statuses = list(
-            (Status * layout.size).from_address(self.memory.address + layout.statuses.offset)
-        )
+        first = self.memory.address + layout.statuses.offset
+        self.statuses = list((Status * layout.size).from_address(first))
         self._membership = membership
         self._noted: dict[str, tuple[int, Call]] = {}  # with the note's slot; the least recent first
 
@@ -58,9 +57,8 @@ class Board:
     def mismatch(self, number: int) -> Failure:
         ranks = range(len(self.statuses))
         wait_until(lambda: all(self._posted(rank, number) for rank in ranks), _POST_DELAY_S)
-        return disagreement(
-            (self._membership.numbers[r], self._posted(r, number) or "another call") for r in ranks
-        )
+        calls = [self._posted(rank, number) or "another call" for rank in ranks]
+        return disagreement(zip(self._membership.numbers, calls, strict=False))
 
     def _posted(self, rank: int, number: int) -> str | None:
         status = self.statuses[rank]
@@ -78,9 +76,8 @@ class Board:
         if gone := [departures[r] for r in behind if r in departures]:
             return likeliest_cause(gone)
         if absent := [r for r in behind if not has_arrived(ctypes.addressof(self.statuses[r]), number)]:
-            return Failure(
-                "late", [numbers[r] for r in self._not_waiting(absent, timeout_s) or absent], "", timeout_s
-            )
+            late = self._not_waiting(absent, timeout_s) or absent
+            return Failure("late", [numbers[r] for r in late], "", timeout_s)
         # A GPU has no heartbeat, so its kernel names the far end of the link that stalled.
         awaited = self.statuses[rank].awaited
         stopped = self._not_waiting(behind, timeout_s) if self.statuses[rank].heartbeat_ns else []

@@ -69,9 +69,8 @@ class HostEngine(RankEngine):
 
     def combine(self, array: NDArray[Any], op: int = SUM) -> NDArray[Any]:
         view = view_of(array, "the array")
-        self.run_agreed(
-            Call(ALL_REDUCE, view.nbytes, view.type, op, 0, [(view.address, view.address, None, 0)])
-        )
+        in_place = (view.address, view.address, None, 0)
+        self.run_agreed(Call(ALL_REDUCE, view.nbytes, view.type, op, 0, [in_place]))
         return array
 
     def gather(self, value: T, value_type: type[T]) -> list[T]:

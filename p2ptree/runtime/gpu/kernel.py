@@ -63,9 +63,8 @@ class Kernels:
             _check_age(gpu)
             with on_gpu(gpu):
                 self._module = cupy.RawModule(code=source(), options=OPTIONS)
-                self._functions = [
-                    self._module.get_function(f"p2ptree_{name}").kernel for name in ("collective", "copy")
-                ]
+                names = ("p2ptree_collective", "p2ptree_copy")
+                self._functions = [self._module.get_function(name).kernel for name in names]
         except cupy.cuda.runtime.CUDARuntimeError:
             raise
         except (RuntimeError, cupy.cuda.compiler.CompileException) as error:

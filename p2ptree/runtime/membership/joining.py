@@ -21,7 +21,7 @@ import msgspec
 from p2ptree.runtime import tables
 from p2ptree.runtime.membership.failure import Failure, failure_of
 from p2ptree.runtime.membership.membership import Membership
-from p2ptree.runtime.membership.sockets import is_ours, new_socket, private, receive, send
+from p2ptree.runtime.membership.sockets import is_ours, naming_limits, new_socket, private, receive, send
 from p2ptree.runtime.membership.waiting import doze, grace_s, wait_until
 
 PROTOCOL = f"3-{tables.DIGEST}"  # of the messages here, and of the tables in shared memory
@@ -130,7 +130,8 @@ class _Host(_Side):
         self._silent: set[socket.socket] = set()  # those that have yet to say hello
         self._lifelines = {0: self._lifeline}
         try:
-            wait_until(self._has_ended, rest=doze)
+            with naming_limits():
+                wait_until(self._has_ended, rest=doze)
             self._listener.close()
             if self._missing():
                 self._fail(self._absence(self._missing()))

@@ -30,8 +30,7 @@ class Network(Protocol):
 
     def rest(self, waited_s: float) -> None: ...
 
-    def close(self, drained: bool) -> None:
-        """`drained` says that no message is still on its way here."""
+    def close(self) -> None: ...
 
 
 class Alarm(msgspec.Struct, array_like=True):
@@ -95,12 +94,14 @@ class Leaders:
 
     def _roll_call(self, awaited: set[int]) -> Failure:
         """A silent machine may itself be waiting, for its own rank or a third machine, so all are asked."""
-        self.tell(Failure("unreachable", sorted(awaited)), certain=False)
+        timeout_s = self._membership.timeout_s
+        self.tell(Failure("unreachable", sorted(awaited), "", timeout_s), certain=False)
         self._linger(lambda: self.asked_who_is_late() and not self._listening)
         suspects = {rank for alarm in self._heard.values() for rank in alarm.failure.ranks} | awaited
         silent = {self._machines.leader_numbers[machine] for machine in self._listening}
         late = sorted(silent & suspects or silent or suspects - awaited or awaited)
-        return Failure("unreachable", late, "", self._membership.timeout_s)
+        shortest_s = min([timeout_s, *filter(None, (a.failure.seconds for a in self._heard.values()))])
+        return Failure("unreachable", late, "", shortest_s)
 
     def tell(self, failure: Failure, certain: bool = True) -> None:
         """Only the first time counts."""
@@ -115,14 +116,11 @@ class Leaders:
             self._listen()
             return not self._listening and all(map(_is_over, self._sent or ()))
 
-        drained = False
         try:
             self.tell(failure)
-            if self._linger(all_have_left):
-                alarms = (*self._heard.values(), Alarm(failure, self.passes))
-                drained = all((a.failure.kind, a.passes) == ("closed", self.passes) for a in alarms)
+            self._linger(all_have_left)
         finally:
-            self.network.close(drained)
+            self.network.close()
 
     def _linger(self, done: Callable[[], bool]) -> bool:
         return wait_until(done, grace_s(self._membership.timeout_s), self.network.rest)
@@ -130,9 +128,8 @@ class Leaders:
     def _listen(self) -> None:
         for machine in [machine for machine, delivery in self._listening.items() if _is_over(delivery)]:
             del self._listening[machine]
-            death = Failure(
-                "died", [self._machines.leader_numbers[machine]], ", or the network to its machine failed"
-            )
+            leader = self._machines.leader_numbers[machine]
+            death = Failure("died", [leader], ", or the network to its machine failed")
             self._heard[machine] = Alarm.unpacked(self._inboxes[machine]) or Alarm(death)
 
 

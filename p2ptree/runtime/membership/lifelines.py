@@ -59,8 +59,8 @@ class JoinedMembership(Membership):
                 react()
                 self._listen(ignoring=known, wait_ms=None)
 
-        self._watcher = threading.Thread(target=keep_watch, name="p2ptree-lifelines", daemon=True)
-        self._watcher.start()
+        (watcher := threading.Thread(target=keep_watch, name="p2ptree-lifelines", daemon=True)).start()
+        self._watcher = watcher
 
     def shared_memory(self, nbytes: int) -> Mapping:
         """Each is a file of its own, which the kernel frees when the last rank unmaps it."""
@@ -96,7 +96,9 @@ class JoinedMembership(Membership):
     def close(self) -> None:
         super().close()
         if self._watcher:
+            self._own_end.shutdown(socket.SHUT_WR)  # which ends it, had Ctrl-C cut the last words short
             self._watcher.join()
+            self._watcher = None
         self.departures()
         lifelines, self._lifelines = self._lifelines, []
         for opened in (*lifelines, getattr(self, "_own_end", None)):

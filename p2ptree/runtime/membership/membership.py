@@ -30,6 +30,7 @@ class Membership:
         self.failure: Failure | None = None
         self.lookouts: list[Callable[[], None]] = []  # called every few milliseconds of a wait; may raise
         self.on_failure: list[Callable[[Failure], None]] = []  # called once, from any thread
+        self.is_asked_to_leave = False  # by a close; the running call's wait does so, and raises
         self._in_step: Error | None = None
         self.set_timeout(timeout_s)
 
@@ -62,9 +63,13 @@ class Membership:
         self.fail(closed := Failure("closed", [self.numbers[self.rank]]))
         return self.failure or closed
 
+    def check(self) -> None:
+        """For a wait that has not ended."""
+        if self.failure or self.is_asked_to_leave:
+            raise self.leave().error()
+
     def look_out(self) -> None:
-        if self.failure:
-            raise self.failure.error()
+        self.check()
         for lookout in self.lookouts:
             lookout()
 

@@ -14,13 +14,13 @@ class Turns(Turn):
         super().__init__()
         self._name = name
         self._refusal: Error | None = None  # what every call raises from now on
-        self._closes_after_call = False
+        self._put_off_abandon: bool | None = None  # of a close from inside a call
         on_fork(self, Turns._after_fork)
 
     def _note(self, error: BaseException) -> None:
         """A call has raised, or has been entered again."""
 
-    def _end_running_call(self) -> None:
+    def _end_running_call(self, abandon: bool) -> None:
         """Closing must not wait for ever."""
 
     def _release(self, abandon: bool) -> None:
@@ -47,18 +47,18 @@ class Turns(Turn):
         """The native lock calls this, still holding the turn, after a call that raised or is the last."""
         if error is not None:
             self._note(error)
-        if self._closes_after_call:
-            self._closes_after_call = False
-            self._release(abandon=True)
+        abandon, self._put_off_abandon = self._put_off_abandon, None
+        if abandon is not None:
+            self._release(abandon or error is not None)
         self.barred = self._refusal is not None
 
     def close(self, abandon: bool) -> None:
         """With `abandon`, calls that still run on a GPU are given up rather than awaited."""
         self._bar(InputError(f"this {self._name} is closed; open a new one"))
         if self.is_taken:
-            self._end_running_call()
+            self._end_running_call(abandon)
         if self.is_mine:
-            self._closes_after_call = True
+            self._put_off_abandon = abandon
             return
         try:
             self.take()

@@ -78,9 +78,7 @@ class Layout:
 
     def _reserve_for_pairs(self) -> None:
         if self._on_cpu:
-            self._shots = {
-                (rank, rank): self._reserve(HOST, 2 * self._shot_bytes) for rank in range(self.size)
-            }
+            self._shots = {(r, r): self._reserve(HOST, 2 * self._shot_bytes) for r in range(self.size)}
             return
         for sender, receiver in permutations(range(self.size), 2):
             by_peer = (min(sender, receiver), max(sender, receiver)) in self.peers

@@ -1,6 +1,7 @@
 """Five MPI ranks: on one machine, then split 3 and 2, then dealt unevenly over three machines."""
 
 import os
+import time
 
 import numpy as np
 import pytest
@@ -124,17 +125,19 @@ def messages_of_the_script_are_left_alone():
 
 
 def reopening_uses_up_no_communicators():
-    def next_handle():
-        copy = WORLD.Dup()
-        handle = copy.py2f()
-        copy.Free()
-        return handle
+    def next_handles():
+        copies = [WORLD.Dup() for _ in range(3)]
+        handles = [copy.py2f() for copy in copies]
+        for copy in copies:
+            copy.Free()
+        return handles
 
-    before = next_handle()
-    for _ in range(4):
+    before = next_handles()
+    for late_s in (0, 1.2, 0, 0, 0):
         with p2ptree.mpi.communicator(WORLD, timeout=120) as comm:
             comm.barrier()
-    assert next_handle() == before
+            time.sleep(late_s * (RANK == 0))  # longer than the other leaders wait
+    assert next_handles() == before
 
 
 for layout in ([0, 0, 0, 0, 0], [0, 0, 0, 1, 1], [0, 1, 0, 2, 1]):

@@ -56,9 +56,8 @@ class SharedMemoryEngine(HostEngine):
         # A launcher that pins each rank to a core leaves it one, so that number says nothing.
         cores = len(os.sched_getaffinity(0))
         crowded = size > (cores if cores > 1 else os.cpu_count() or 1)
-        self._rank = Rank(
-            member, base + layout.bell.offset, limits_of(ladder), forests_of(ladder), exchange, crowded
-        )
+        bell = base + layout.bell.offset
+        self._rank = Rank(member, bell, limits_of(ladder), forests_of(ladder), exchange, crowded)
         self._look_out = membership.look_out
         membership.lookouts.append(self.board.abort_lost_calls)
         self._segments = 0

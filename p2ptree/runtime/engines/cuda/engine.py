@@ -5,12 +5,13 @@ from bisect import bisect_left
 from collections.abc import Sequence
 
 from p2ptree._native import Call
+from p2ptree.errors import Error
 from p2ptree.planning import Rung
 from p2ptree.runtime.engines.cuda.fabric import EdgeFault, Fabric, launch_order
 from p2ptree.runtime.engines.interface import RankEngine
 from p2ptree.runtime.membership import lifetime
 from p2ptree.runtime.membership.failure import Failure
-from p2ptree.runtime.membership.waiting import wait_until
+from p2ptree.runtime.membership.waiting import nap, wait_until
 from p2ptree.runtime.schedules.ladders import limits_of
 from p2ptree.runtime.tables import MISMATCH
 
@@ -57,11 +58,12 @@ class CudaEngine(RankEngine):
         try:
             with self._order:
                 self.fabric.launcher.launch(call, program, workers, self.membership.wait_s)
-        except RuntimeError as error:
-            # Some GPUs may have been launched, and would wait for the rest.
-            ranks = [self.membership.numbers[rank] for rank, _ in self._statuses]
-            failure = Failure("failed", ranks, f"a call could not be launched ({error})")
-            raise self.membership.fail(failure) from error
+        except RuntimeError as error:  # some GPUs may have been launched, and would wait for the rest
+            raise self._driver_failed(error) from error
+
+    def _driver_failed(self, error: RuntimeError) -> Error:
+        ranks = [self.membership.numbers[rank] for rank, _ in self._statuses]
+        return self.membership.fail(Failure("failed", ranks, str(error)))
 
     def agree(self, words: str, wait: bool = True) -> None:
         ((gpu, stream),) = self.fabric.own_streams.items()
@@ -73,7 +75,14 @@ class CudaEngine(RankEngine):
         return self.board.loss(self.membership.rank, limit_s)
 
     def synchronize(self) -> None:
-        wait_until(lambda: self.failed or self.fabric.launcher.has_ended())
+        def rest(waited_s: float) -> None:
+            self.membership.check()
+            nap(waited_s)
+
+        try:
+            wait_until(lambda: self.failed or self.fabric.launcher.has_ended(), rest=rest)
+        except RuntimeError as error:
+            raise self._driver_failed(error) from error
         self.check()
 
     def abandon(self) -> None:

@@ -7,6 +7,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from itertools import chain
 from typing import Literal, NamedTuple, TypeVar
 
 from cupy.cuda import runtime
@@ -21,6 +22,7 @@ from p2ptree.runtime.gpu.memory import DeviceMemory, peer_access
 from p2ptree.runtime.membership.membership import Membership
 from p2ptree.runtime.membership.waiting import wait_until
 from p2ptree.runtime.schedules.layout import HOST, STALE_STAMP_BYTE, Layout
+from p2ptree.runtime.settings import log
 
 T = TypeVar("T")
 _PORTABLE_AND_MAPPED = 3
@@ -66,9 +68,9 @@ class _Export(NamedTuple):
     handle: bytes  # empty where CUDA IPC is not to be had
 
 
-# Scratch that a peer might still write to. It is freed once every rank has let go of it.
-_parked: list["Fabric"] = []
-_stuck: list["Fabric"] = []  # never freed, since their own kernels have not ended
+# Kernels, gates and peers may use a fabric's memory until it is freed, so not even the exit collects one.
+_unfreed: list["Fabric"] = []
+ctypes.pythonapi.Py_IncRef(ctypes.py_object(_unfreed))
 
 
 class Fabric:
@@ -85,13 +87,15 @@ class Fabric:
         self.own_streams: dict[int, int] = {}  # by GPU
         self._owned, self._borrowed = ExitStack(), ExitStack()
         self._dead: set[int] = set()
+        self._is_closed = False
+        _unfreed.append(self)
         try:
             self._allocate()
             bases, refused = self._connect()
             if not refused:
                 self._write_tables(bases, alone)
             # Also a barrier: nobody pushes before every table and buffer is ready.
-            self.refused = [fault for some in participants.gather(refused, list[EdgeFault]) for fault in some]
+            self.refused = list(chain(*participants.gather(refused, list[EdgeFault])))
         except BaseException:
             self.close()
             raise
@@ -123,9 +127,7 @@ class Fabric:
         process = f"{_PROCESS_SALT}-{os.getpid()}"
         own = [_Export(rank, process, s.gpu, s.address, self._export(s)) for rank, s in self.scratch.items()]
         self._mark_attached(True)
-        exports = {
-            export.rank: export for some in self.participants.gather(own, list[_Export]) for export in some
-        }
+        exports = {export.rank: export for export in chain(*self.participants.gather(own, list[_Export]))}
         bases: dict[int, dict[int, int]] = {}
         refused = []
         for rank, scratch in self.scratch.items():
@@ -166,13 +168,13 @@ class Fabric:
         size, statuses = self.layout.size, self.layout.statuses.offset
         for gpu, devices in devices_on.items():
             with on_gpu(gpu):
-                self.own_streams[gpu] = self.launcher.add_gpu(
-                    kernels_on(gpu).collective, self.threads, devices
-                )
+                function = kernels_on(gpu).collective
+                self.own_streams[gpu] = self.launcher.add_gpu(function, self.threads, devices)
                 waits_for_others = not alone and len(devices) < size
                 if waits_for_others and runtime.deviceGetAttribute(runtime.cudaDevAttrKernelExecTimeout, gpu):
-                    host_on_gpu = bases[devices[0][1]][HOST]
-                    self.launcher.add_gate(self.board.memory.address + statuses, host_on_gpu + statuses, size)
+                    on_host, mapped = self.board.memory.address, bases[devices[0][1]][HOST]
+                    if not self.launcher.add_gate(on_host + statuses, mapped + statuses, size):
+                        log().warning("GPU %d drives a display, whose watchdog a late rank can trip", gpu)
 
     def abort(self) -> None:
         for rank in self.participants.gpus:
@@ -188,21 +190,19 @@ class Fabric:
             self.board.statuses[rank].attached = attached
 
     def close(self) -> None:
+        """What is still in use stays, for a later close to free."""
         if not self.stop():
-            _stuck.append(self)
             return
         with launch_order:
             self.launcher.close()
             self._borrowed.close()
+            self._is_closed = True
         self._mark_attached(False)
-        # Peers' kernels may still be sending credits.
-        if self.layout.peers:
-            wait_until(self._peers_let_go, _DETACH_GRACE_S)
+        wait_until(self._peers_let_go, _DETACH_GRACE_S)  # their kernels may still be sending credits
         with launch_order:
-            _parked.append(self)
-            for fabric in [idle for idle in _parked if not idle.layout.peers or idle._none_attached()]:
-                _parked.remove(fabric)
+            for fabric in [idle for idle in _unfreed if idle._is_closed and idle._none_attached()]:
                 fabric._owned.close()
+                _unfreed.remove(fabric)
 
     def _peers_let_go(self) -> bool:
         membership = self.participants.membership
@@ -214,9 +214,8 @@ class Fabric:
         return self._none_attached()
 
     def _none_attached(self) -> bool:
-        return all(
-            rank in self._dead or not status.attached for rank, status in enumerate(self.board.statuses)
-        )
+        attached = {rank for rank, status in enumerate(self.board.statuses) if status.attached}
+        return not self.layout.peers or attached <= self._dead
 
 
 def _on(gpu: int, release: Callable[[int], None], address: int) -> None:

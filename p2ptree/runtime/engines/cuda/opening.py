@@ -130,9 +130,7 @@ def _assemble(
             return None, fabric.refused
         if verify and pairs and not trial.rehearses_exactly(fabric):
             # No one edge can be blamed, so none is trusted.
-            return None, [
-                EdgeFault(a, b, "corrupt", "a trial allreduce went wrong") for a, b in sorted(pairs)
-            ]
+            return None, [EdgeFault(*pair, "corrupt", "a trial allreduce went wrong") for pair in pairs]
         unless_good.pop_all()
     return fabric, []
 

@@ -61,9 +61,8 @@ def open_in_process(options: Options, gpus: Sequence[int]) -> CudaEngine:
             _check_fit(replan(()), live, gpus)
         participants = Participants(Membership(options.timeout_s), dict(enumerate(gpus)))
         cards = {gpu: card_of(gpu) for gpu in set(gpus)}
-        return open_engine(
-            participants, [cards[gpu] for gpu in gpus], replan, options.verify, [f"GPU {gpu}" for gpu in gpus]
-        )
+        names = [f"GPU {gpu}" for gpu in gpus]
+        return open_engine(participants, [cards[gpu] for gpu in gpus], replan, options.verify, names)
 
 
 def open_in_job(host: HostEngine, gpu: int) -> CudaEngine:
@@ -81,9 +80,8 @@ def open_in_job(host: HostEngine, gpu: int) -> CudaEngine:
         if host.rank == 0:
             _warn_of_sharing(cards, numbers)
             bus_ids = list(dict.fromkeys(card.bus_id for card in cards))
-            topology, _ = _seen_from_ranks(
-                probe_cards(bus_ids), [bus_ids.index(card.bus_id) for card in cards]
-            )
+            positions = [bus_ids.index(card.bus_id) for card in cards]
+            topology, _ = _seen_from_ranks(probe_cards(bus_ids), positions)
             for level in levels:
                 topology = topology.limited_to(level)
 
@@ -125,11 +123,9 @@ def _check_fit(rungs: Sequence[Rung], live: Topology, gpus: Sequence[int]) -> No
                 f"the topology or plan has peer access that GPUs {gpus[a]} and {gpus[b]} lack, {remedy}"
             )
     gpu_of = dict(zip(rungs[0].plan.devices, gpus, strict=True))
-    for edge in (
-        edge for rung in rungs for tree in rung.plan.trees for edge in tree.edges if edge.via == "nvlink"
-    ):
+    for edge in (edge for rung in rungs for tree in rung.plan.trees for edge in tree.edges):
         a, b = gpu_of[edge.parent], gpu_of[edge.child]
-        if a != b and not live.pair(a, b).nvlinks:
+        if edge.via == "nvlink" and a != b and not live.pair(a, b).nvlinks:
             raise InputError(f"the topology or plan has an NVLink that GPUs {a} and {b} lack, {remedy}")
 
 
@@ -141,9 +137,8 @@ def _seen_from_ranks(machine: Topology, gpus: Sequence[int]) -> tuple[Topology, 
     links = [["PIX" if a == b else machine.pair(a, b).link for b in gpus] for a in gpus]
     for rank in ranks:
         links[rank][rank] = "X"
-    access = [
-        (a, b) for a, b in combinations(ranks, 2) if gpus[a] == gpus[b] or machine.pair(gpus[a], gpus[b]).p2p
-    ]
+    pairs = combinations(ranks, 2)
+    access = [(a, b) for a, b in pairs if gpus[a] == gpus[b] or machine.pair(gpus[a], gpus[b]).p2p]
     above = [(*machine.gpu(gpu).above, f"gpu{gpu}") for gpu in gpus]
     return build(links, above=above, p2p=access, nvswitch=machine.nvswitch), tuple(ranks)
 
@@ -178,9 +173,8 @@ def _warn_of_sharing(cards: Sequence[Card], numbers: Sequence[int]) -> None:
     holders = defaultdict(list)
     for number, card in zip(numbers, cards, strict=True):
         holders[card].append(number)
-    shared = [
-        f"{ranks_named(ranks)} share the GPU at {card.bus_id}" for card, ranks in holders.items() if ranks[1:]
-    ]
+    crowded = {card.bus_id: ranks for card, ranks in holders.items() if ranks[1:]}
+    shared = [f"{ranks_named(ranks)} share the GPU at {bus_id}" for bus_id, ranks in crowded.items()]
     if shared:
         warnings.warn(
             f"{'; '.join(shared)}. They will take turns on it, slowly; give each rank a device of its own",

@@ -85,9 +85,7 @@ def prove_pair(a: int, b: int, timeout_s: float) -> list[EdgeFault]:
             faults = faults_of_edges(pair, [(0, 1)], min(map(block_threads, (a, b))))
         finally:
             peer_access.turn_off_idle((a, b))
-    return [
-        fault._replace(source=pair.gpus[fault.source], target=pair.gpus[fault.target]) for fault in faults
-    ]
+    return [fault._replace(source=(a, b)[fault.source], target=(a, b)[fault.target]) for fault in faults]
 
 
 def faults_of_edges(participants: Participants, pairs: Collection[RankPair], threads: int) -> list[EdgeFault]:
@@ -113,24 +111,20 @@ def faults_of_edges(participants: Participants, pairs: Collection[RankPair], thr
         for rank, buffer in buffers.of.items():
             received = buffer.read(nbytes).reshape(parts, _SAMPLE_BYTES)
             for source in sorted(a + b - rank for a, b in pairs if rank in (a, b)):
-                wrong = np.count_nonzero(
-                    received[source] != np.frombuffer(_pattern(seed, source, _SAMPLE_BYTES), np.uint8)
-                )
+                sent = np.frombuffer(_pattern(seed, source, _SAMPLE_BYTES), np.uint8)
                 if not received[source].any():
                     faults.append(EdgeFault(source, rank, "silent", "its writes never arrived"))
-                elif wrong:
-                    faults.append(
-                        EdgeFault(source, rank, "corrupt", f"{wrong} of {_SAMPLE_BYTES} bytes arrived wrong")
-                    )
+                elif wrong := np.count_nonzero(received[source] != sent):
+                    detail = f"{wrong} of {_SAMPLE_BYTES} bytes arrived wrong"
+                    faults.append(EdgeFault(source, rank, "corrupt", detail))
         return [fault for some in participants.gather(faults, list[EdgeFault]) for fault in some]
 
 
 def rehearses_exactly(fabric: Fabric) -> bool:
     """Runs every plan once on the fabric's own buffers, with all edges at work together."""
-    participants = fabric.participants
-    sizes = [
-        min(program.max_nbytes or _SAMPLE_BYTES, _SAMPLE_BYTES) // 4 * 4 for program in fabric.layout.programs
-    ]
+    participants, programs = fabric.participants, fabric.layout.programs
+    sizes = [min(program.max_nbytes or _SAMPLE_BYTES, _SAMPLE_BYTES) // 4 * 4 for program in programs]
+    timeout_s = min(participants.membership.wait_s, _REHEARSAL_S)
     seed = participants.gather(secrets.randbits(63), int)[0]
     with _Buffers(fabric, _SAMPLE_BYTES) as buffers:
         buffers.allocate()
@@ -139,12 +133,8 @@ def rehearses_exactly(fabric: Fabric) -> bool:
             for rank, buffer in buffers.of.items():
                 buffer.write(inputs[rank])
             participants.gather(0, int)
-            buffers.all_reduce(
-                program, nbytes, _INT32, True, min(participants.membership.wait_s, _REHEARSAL_S)
-            )
-            total = np.sum(
-                [np.frombuffer(data, np.int32) for data in inputs], axis=0, dtype=np.int32
-            ).tobytes()
+            buffers.all_reduce(program, nbytes, _INT32, True, timeout_s)
+            total = np.sum([np.frombuffer(data, np.int32) for data in inputs], 0, np.int32).tobytes()
             exact = all(
                 not fabric.board.statuses[rank].outcome and buffer.read(nbytes).tobytes() == total
                 for rank, buffer in buffers.of.items()

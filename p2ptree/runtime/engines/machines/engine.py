@@ -97,6 +97,7 @@ class MachinesEngine(HostEngine):
 
     def _look_inside(self) -> None:
         """While the leader waits for the network, none of its ranks can have finished."""
+        self.membership.check()
         if departures := self.membership.departures():
             raise self.membership.fail(likeliest_cause(list(departures.values())))
 

@@ -39,6 +39,10 @@ CUresult cuStreamGetCaptureInfo_v2(CUstream stream, cudaStreamCaptureStatus* sta
   return in_context(cudaStreamGetCaptureInfo, stream, status, id, graph, nodes, nullptr, node_count);
 }
 
+CUresult cuThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
+  return driver(cudaThreadExchangeStreamCaptureMode(mode));
+}
+
 CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags) {
   return in_context(cudaStreamWaitEvent, stream, event, flags);
 }

@@ -1,4 +1,4 @@
-"""The one exchange of typed records among ranks that have yet to join. A transport only moves bytes."""
+"""How ranks that have yet to join share typed records. A transport only moves bytes."""
 
 import hashlib
 import secrets
@@ -39,7 +39,7 @@ class _Greeting(NamedTuple):
     has_bad_argument: bool
 
 
-def exchange(transport: Transport, record: T, record_type: type[T], timeout_s: float) -> list[T]:
+def share(transport: Transport, record: T, record_type: type[T], timeout_s: float) -> list[T]:
     transport.offer(msgspec.msgpack.encode(record))
     wait_until(transport.has_ended, timeout_s, transport.rest)
     collected = transport.collected()
@@ -51,7 +51,7 @@ def exchange(transport: Transport, record: T, record_type: type[T], timeout_s: f
 def meet(transport: Transport, rank: int, timeout_s: float, problem: InputError | None = None) -> Machines:
     """Finds the job's machines, and gives it a new name. A `problem` is raised once the others have heard."""
     own = _Greeting(machine_id(), secrets.token_bytes(16), problem is not None)
-    greetings = exchange(transport, own, _Greeting, timeout_s)
+    greetings = share(transport, own, _Greeting, timeout_s)
     by_number = zip(transport.numbers, greetings, strict=True)
     if culprits := [number for number, greeting in by_number if greeting.has_bad_argument]:
         raise problem or MismatchError(f"{ranks_named(culprits)} passed a bad device or timeout")
