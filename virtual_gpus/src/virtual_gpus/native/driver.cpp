@@ -39,8 +39,8 @@ CUresult cuStreamGetCaptureInfo_v2(CUstream stream, cudaStreamCaptureStatus* sta
   return in_context(cudaStreamGetCaptureInfo, stream, status, id, graph, nodes, nullptr, node_count);
 }
 
-CUresult cuThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
-  return driver(cudaThreadExchangeStreamCaptureMode(mode));
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
+  return driver(cudaThreadExchangeStreamCaptureMode(reinterpret_cast<cudaStreamCaptureMode*>(mode)));
 }
 
 CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags) {
