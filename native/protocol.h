@@ -124,7 +124,7 @@ class Worker {
       }
     }
     while (mover.busy()) signal(*mover.await_oldest().lane);
-    if (outcome == kTimeout && agreed_) name_stalled_link();
+    if (outcome == kTimeout) agreed_ ? name_stalled_link() : name_absent_rank();
     return outcome;
   }
 
@@ -226,6 +226,16 @@ class Worker {
     if (Team::rank() < count) Team::release_fence();
     for (u32 i = Team::rank(); i < count; i += Team::kSize)
       if (in_use(links[i])) Team::store_released(at<u64>(links[i].signal), ++links[i].signalled);
+  }
+
+  // A GPU's host may look only after that rank has come.
+  P2PTREE_INLINE void name_absent_rank() const {
+    for (u32 rank = Team::rank(); rank < member_.size; rank += Team::kSize) {
+      if (rank == member_.rank) continue;
+      const Post& post = at<Post>(at<Peer>(member_.peers)[rank].post_in)[call_.number & 1];
+      if (Team::load_post(&post.words[0]) >> 32 != u32(call_.number))
+        Team::store_relaxed(&at<Status>(member_.status)->absent, rank + 1);
+    }
   }
 
   P2PTREE_INLINE void name_stalled_link() const {

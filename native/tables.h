@@ -62,11 +62,12 @@ struct Status {
   u64 outcome;
   u64 timeout_ns;  // of the call that failed
   u64 awaited;     // after a timeout, one more than the rank at the end of a stalled link
+  u64 absent;      // or one more than a rank that had not come by then
   u64 heartbeat_ns;
   u64 attached;   // it may hold other ranks' GPU memory
   u64 knock;      // see cuda/gate.h
   u64 ready_for;  // the call that waits at the gate
-  u64 padding[14];  // to a whole number of grains
+  u64 padding[13];  // to a whole number of grains
   Note notes[kNotes];
 };
 

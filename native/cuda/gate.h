@@ -68,6 +68,8 @@ class Gate {
         return (abort_from && abort_from <= number) || is_lost() || std::all_of(statuses_, statuses_ + size_, has_come);
       };
       if ((!wait_until(may_pass, timeout_ns()) || is_lost()) && !Thread::load_relaxed(&own.outcome)) {
+        const Status* absent = std::find_if_not(statuses_, statuses_ + size_, has_come);
+        if (absent != statuses_ + size_) Thread::store_relaxed(&own.absent, absent - statuses_ + 1);
         for (const u32 rank : ranks_) {
           Thread::store_relaxed(&statuses_[rank].abort_from, number);
           Thread::store_relaxed(&statuses_[rank].timeout_ns, timeout_ns());

@@ -277,8 +277,7 @@ def replaying_job(name, rank, size):
         stream.launch_host_func(time.sleep, 0.5 * rank)
         graph.launch(stream)
         comm.barrier()
-        assert stream.done
-    return np.unique(array.get()).tolist()
+        return np.unique(array.get()).tolist()  # which waits for no non-blocking stream
 
 
 def test_a_barrier_does_not_overtake_a_replay():
@@ -356,7 +355,7 @@ def outwaited_job(name, rank, size):
         assert wait_until(lambda: rank == 0 or comm._endpoint._gpu.board.statuses[0].outcome, 60)
         comm.all_reduce(array)
         assert rank == 1 or STARTED.wait(60)  # so that rank 0 says no last words
-        with pytest.raises(p2ptree.PeerError, match=f"rank {1 - rank} "):
+        with pytest.raises(p2ptree.PeerError, match="rank 1 did not reach"):
             comm.synchronize()
         STARTED.set()
     return np.unique(array.get()).tolist()
@@ -432,3 +431,18 @@ EXIT_WITH_A_STUCK_STREAM = """
 
 def test_the_exit_is_clean_after_a_close_that_could_not_stop_a_display_gpu():
     virtual.script(synthetic(2), EXIT_WITH_A_STUCK_STREAM, options="--display 0")
+
+
+def slow_to_look_job(name, rank, size):
+    with p2ptree.Communicator(name, rank, size, 0, timeout=60) as comm:
+        statuses = comm._endpoint._gpu.board.statuses
+        comm._endpoint.set_timeout(0.2)
+        assert wait_until(lambda: rank == 0 or statuses[0].outcome, 60)
+        comm.all_reduce(ones(200_000))
+        assert wait_until(lambda: statuses[1].outcome, 60)
+        with pytest.raises(p2ptree.PeerError, match="rank 1 did not reach"):
+            comm.synchronize()
+
+
+def test_a_late_rank_is_named_though_it_has_come_by_the_time_that_the_host_looks():
+    virtual.call(synthetic(2), in_job, slow_to_look_job, 2)

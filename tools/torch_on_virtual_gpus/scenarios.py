@@ -227,7 +227,6 @@ def late_rank(me: Rank) -> None:
         time.sleep(3)
         return
     dist.all_reduce(me.tensor())
-    assert not dist.barrier(async_op=True).is_completed()
     with raises(PeerError, "rank 1"):
         dist.barrier(timeout=timedelta(seconds=0.2))
     with raises(PeerError, "rank 1"):
@@ -239,7 +238,8 @@ def destroy_behind_a_barrier(me: Rank) -> None:
     dist.all_reduce(me.tensor())
     time.sleep(me.rank / 2)
     dist.all_reduce(me.tensor(), async_op=True)
-    dist.barrier(async_op=True)
+    barrier: Any = dist.barrier(async_op=True)
+    assert me.rank or not barrier.is_completed()
     dist.destroy_process_group()
 
 

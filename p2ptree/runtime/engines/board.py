@@ -75,7 +75,8 @@ class Board:
         departures = self._membership.departures()
         if gone := [departures[r] for r in behind if r in departures]:
             return likeliest_cause(gone)
-        if absent := [r for r in behind if not has_arrived(ctypes.addressof(self.statuses[r]), number)]:
+        absent = [r for r in behind if not has_arrived(ctypes.addressof(self.statuses[r]), number)]
+        if absent := absent or sorted({status.absent - 1 for status in self.statuses if status.absent}):
             late = self._not_waiting(absent, timeout_s) or absent
             return Failure("late", [numbers[r] for r in late], "", timeout_s)
         # A GPU has no heartbeat, so its kernel names the far end of the link that stalled.
