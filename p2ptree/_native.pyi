@@ -5,7 +5,6 @@ from typing import Any
 _Part = tuple[int, int, int | None, int]  # input, output, GPU, stream
 _Branch = tuple[int, int, list[int]]
 _Tree = tuple[int, int, list[_Branch]]
-_Lookout = Callable[[], None]
 
 class Call:
     def __init__(
@@ -46,30 +45,6 @@ class CallBuilder:
         stream_handle: Callable[[Any, int], int],
         /,
     ) -> None: ...
-    def for_rank(
-        self,
-        rank: int,
-        size: int,
-        gpu: int,
-        collective: int,
-        array: object,
-        op: object,
-        root: object,
-        out: object,
-        stream: object,
-        /,
-    ) -> Call | None: ...
-    def for_devices(
-        self,
-        size: int,
-        collective: int,
-        arrays: object,
-        op: object,
-        root: object,
-        outs: object,
-        streams: object,
-        /,
-    ) -> Call | None: ...
 
 class Turn:
     barred: bool
@@ -82,6 +57,13 @@ class Turn:
     def is_taken(self) -> bool: ...
     @property
     def is_mine(self) -> bool: ...
+
+class Face(Turn):
+    shortcut: Rank | Pool | None
+    def __init__(self, builder: CallBuilder, rank: int | None, size: int, gpu: int | None, /) -> None: ...
+    def collective(
+        self, collective: int, array: object, op: object, root: object, out: object, stream: object, /
+    ) -> None: ...
 
 class Pool:
     def __init__(
@@ -108,8 +90,8 @@ class Rank:
         crowded: bool,
         /,
     ) -> None: ...
-    def run(self, call: Call, timeout_s: float, lookout: _Lookout, /) -> int: ...
-    def recover(self, timeout_s: float, lookout: _Lookout, /) -> int: ...
+    def run(self, call: Call, membership: object, /) -> int: ...
+    def recover(self, timeout_s: float, membership: object, /) -> int: ...
     def add_segment(self, segment: int, first_part: int, part_bytes: int, /) -> None: ...
     def remove_segment(self, own_part: int, /) -> None: ...
 

@@ -7,7 +7,6 @@
 namespace p2ptree {
 namespace {
 
-constexpr u64 kParallelBytes = 256 << 10;  // over all arrays; less is done before a helper could start
 constexpr u64 kLeastPieceBytes = 16 << 10, kMostPieceBytes = 1 << 20;
 constexpr u64 kPiecesPerThread = 4;
 constexpr u64 kLingerNs = 100'000;  // a helper stays awake this long for the next call
@@ -55,7 +54,7 @@ void Pool::forget_helpers_of_parent() {
 }
 
 void Pool::run(const Call& call, const Arrays& arrays) {
-  if (threads_ == 1 || call.bytes * arrays.size < kParallelBytes)
+  if (threads_ == 1 || is_brief(call))
     return forests_[ladder_.rung_for(call.bytes)].run(call, arrays, 0, call.bytes);
 
   while (helpers_.size() + 1 < threads_) {

@@ -17,12 +17,17 @@ class Pool {
       : size(size), ladder_(std::move(ladder)), forests_(std::move(forests)), threads_(threads) {}
   ~Pool() { stop(); }
 
+  // It would be done before a helper could start, or another Python thread take the GIL.
+  bool is_brief(const Call& call) const { return call.bytes * size < kParallelBytes; }
+
   void run(const Call& call, const Arrays& arrays);
   void stop();
 
   const u32 size;  // devices
 
  private:
+  static constexpr u64 kParallelBytes = 256 << 10;  // over all arrays
+
   void help();
   bool take_piece(bool from_front);
   void forget_helpers_of_parent();

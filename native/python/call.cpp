@@ -3,9 +3,6 @@
 namespace p2ptree {
 namespace {
 
-// Interned once, and never freed.
-#define NAME(text) ([] { static const nb::handle name = PyUnicode_InternFromString(text); return name; }())
-
 bool is_true(nb::handle value) { return value.ptr() == Py_True; }
 
 bool is_list_of(nb::handle list, size_t size) {

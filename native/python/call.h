@@ -12,6 +12,11 @@ namespace p2ptree {
 
 namespace nb = nanobind;
 
+// Interned once, and never freed.
+#define NAME(text) ([] { static const nb::handle name = PyUnicode_InternFromString(text); return name; }())
+
+inline u64 nanoseconds(double seconds) { return u64(seconds * 1e9); }
+
 class CallBuilder {
  public:
   // `libraries` maps a class of arrays to its library's name and a function from a GPU to its current stream,

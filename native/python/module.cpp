@@ -9,11 +9,8 @@
 #include <cstdio>
 
 #include "../cpu/combine.h"
-#include "../cpu/pool.h"
-#include "../cpu/rank.h"
 #include "../cuda/launcher.h"
-#include "call.h"
-#include "turn.h"
+#include "face.h"
 
 using namespace p2ptree;
 
@@ -21,8 +18,6 @@ namespace {
 
 using Unlocked = nb::call_guard<nb::gil_scoped_release>;
 using PartTuple = std::tuple<Address, Address, std::optional<int>, u64>;
-
-u64 nanoseconds(double seconds) { return u64(seconds * 1e9); }
 
 std::vector<Forest> forests_of(const std::vector<std::vector<Tree>>& plans) { return {plans.begin(), plans.end()}; }
 
@@ -43,31 +38,6 @@ nb::tuple gpus_of(const ProcessCall& call) {
 std::optional<ProcessCall> posted_call(Address status, u64 number) {
   const Post post = post_in(*at<Status>(status), number);
   return is_post_of(post, number) ? std::optional(ProcessCall{call_of(post), {}}) : std::nullopt;
-}
-
-void run_pool(Pool& pool, const ProcessCall& call) {
-  Arrays arrays;
-  arrays.size = pool.size;
-  for (u32 i = 0; i < arrays.size; ++i)
-    arrays.inputs[i] = at<char>(call.parts.at(i).input), arrays.outputs[i] = at<char>(call.parts[i].output);
-  pool.run(call.common, arrays);
-}
-
-// Running Python code also runs signal handlers, which is how Ctrl-C ends a wait.
-Lookout lookout_of(nb::handle callable) {
-  return [callable] {
-    const nb::gil_scoped_acquire locked;
-    callable();
-  };
-}
-
-u32 run_rank(Rank& rank, const ProcessCall& asked, double timeout_s, nb::handle lookout) {
-  Call call = asked.common;
-  call.timeout_ns = nanoseconds(timeout_s), call.input = asked.parts.at(0).input, call.output = asked.parts[0].output;
-  const bool in_place = !call.output || call.output == call.input;
-  const Location location = in_place ? rank.locate(call.input, call.bytes) : Location{};  // the GIL guards segments
-  const nb::gil_scoped_release unlocked;
-  return rank.run(call, location, lookout_of(lookout));
 }
 
 [[noreturn]] void raise_errno() {
@@ -127,21 +97,23 @@ void bind_calls(nb::module_& m) {
         return PartTuple{part.input, part.output, gpu_of(part), part.stream};
       });
 
-  nb::class_<CallBuilder>(m, "CallBuilder")
-      .def(nb::init<nb::dict, nb::dict, nb::dict, nb::callable>())
-      .def("for_rank", &CallBuilder::for_rank, nb::arg(), nb::arg(), nb::arg(), nb::arg(), any, any, any, any, any)
-      .def("for_devices", &CallBuilder::for_devices, nb::arg(), nb::arg(), any, any, any, any, any);
+  nb::class_<CallBuilder>(m, "CallBuilder").def(nb::init<nb::dict, nb::dict, nb::dict, nb::callable>());
 
+  using Self = nb::pointer_and_handle<Turn>;
   nb::class_<Turn>(m, "Turn")
-      .def(nb::init<>())
-      .def("__enter__", Turn::enter)
-      .def("__exit__", Turn::exit, any, any, any)
+      .def("__enter__", [](Self self) { self.p->enter(self.h); })
+      .def("__exit__", [](Self self, nb::handle, nb::handle error, nb::handle) { self.p->exit(self.h, error); }, any, any, any)
       .def("take", &Turn::take)
       .def("give_back", &Turn::give_back)
       .def("forget_holder", &Turn::forget_holder)
       .def_prop_ro("is_taken", &Turn::is_taken)
       .def_prop_ro("is_mine", &Turn::is_mine)
       .def_rw("barred", &Turn::barred);
+
+  nb::class_<Face, Turn>(m, "Face")
+      .def(nb::init<const CallBuilder&, std::optional<u32>, u32, std::optional<int>>(), nb::arg(), any, nb::arg(), any)
+      .def("collective", Face::collective, nb::arg(), any, any, any, any, any)
+      .def_rw("shortcut", &Face::shortcut, nb::for_setter(any));
 
   m.def("posted_call", posted_call);
   m.def("has_arrived", [](Address status, u64 number) { return has_arrived(*at<Status>(status), number); });
@@ -153,7 +125,7 @@ void bind_cpu(nb::module_& m) {
            [](Pool* pool, u32 size, std::vector<u64> limits, const std::vector<std::vector<Tree>>& plans, u32 threads) {
              new (pool) Pool(size, Ladder(std::move(limits)), forests_of(plans), threads);
            })
-      .def("run", run_pool, Unlocked())
+      .def("run", run_on_pool)
       .def("stop", &Pool::stop);
 
   nb::class_<Exchange>(m, "Exchange")
@@ -166,9 +138,9 @@ void bind_cpu(nb::module_& m) {
               const std::vector<std::vector<Tree>>& plans, const Exchange& exchange, bool crowded) {
              new (rank) Rank(member, bell, Ladder(std::move(limits)), forests_of(plans), exchange, crowded);
            })
-      .def("run", run_rank)
+      .def("run", run_on_rank)
       .def("recover",
-           [](Rank& rank, double timeout_s, nb::handle lookout) -> u32 { return rank.recover(nanoseconds(timeout_s), lookout_of(lookout)); },
+           [](Rank& rank, double timeout_s, nb::handle membership) -> u32 { return rank.recover(nanoseconds(timeout_s), lookout_of(membership)); },
            Unlocked())
       .def("add_segment", &Rank::add_segment)
       .def("remove_segment", &Rank::remove_segment);

@@ -30,21 +30,38 @@ class Turn {
   // The thread that held the lock does not exist in a forked child.
   void forget_holder() { holder_ = 0, lock_ = PyThread_allocate_lock(); }
 
-  static void enter(nb::pointer_and_handle<Turn> self) {
-    if (!self.p->is_mine()) {
-      self.p->take();
-      if (!self.p->barred) return;
-      self.p->give_back();
+  // `self` is this object as Python sees it.
+  void enter(nb::handle self) {
+    if (!is_mine()) {
+      take();
+      if (!barred) return;
+      give_back();
     }
-    self.h.attr("refuse")();
+    self.attr("refuse")();
   }
 
-  static void exit(nb::pointer_and_handle<Turn> self, nb::handle, nb::handle error, nb::handle) {
+  void exit(nb::handle self, nb::handle error) {
     const auto give_back = [](Turn* turn) { turn->give_back(); };
-    const std::unique_ptr<Turn, decltype(give_back)> held(self.p, give_back);
-    if (error.is_none() && !self.p->barred) return;
-    self.p->barred = true;  // and stays so if `ended` is itself interrupted
-    self.h.attr("ended")(error);
+    const std::unique_ptr<Turn, decltype(give_back)> held(this, give_back);
+    if (error.is_none() && !barred) return;
+    barred = true;  // and stays so if `ended` is itself interrupted
+    self.attr("ended")(error);
+  }
+
+  // As `with self: act()`.
+  template <class Act>
+  void hold(nb::handle self, Act act) {
+    enter(self);
+    try {
+      act();
+    } catch (const nb::python_error& error) {
+      exit(self, error.value());
+      throw;
+    } catch (const std::exception& error) {
+      exit(self, nb::handle(PyExc_RuntimeError)(error.what()));
+      throw;
+    }
+    exit(self, nb::none());
   }
 
   bool barred = false;

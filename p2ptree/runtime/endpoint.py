@@ -9,7 +9,7 @@ from p2ptree._native import Call
 from p2ptree.errors import Error, InputError
 from p2ptree.runtime import settings
 from p2ptree.runtime.calls import arguments, averaging
-from p2ptree.runtime.calls.building import call_for_rank, checked_for_rank
+from p2ptree.runtime.calls.building import BUILDER, checked_for_rank
 from p2ptree.runtime.calls.views import View
 from p2ptree.runtime.engines.cpu.rank import SharedMemoryEngine
 from p2ptree.runtime.engines.interface import HostEngine, RankEngine
@@ -42,9 +42,8 @@ class Endpoint(Turns):
         timeout_s: float,
         network: Network | None = None,
     ) -> None:
-        super().__init__("Communicator")
+        super().__init__("Communicator", BUILDER, machines.rank, machines.size, device)
         self.rank, self.size, self.device, self._timeout_s = machines.rank, machines.size, device, timeout_s
-        self._gpu_or_host = -1 if device is None else device
         self._log = settings.log()
         numbers = [machines.numbers[rank] for rank in machines.neighbours]
         self.membership = JoinedMembership(timeout_s, machines.local_rank, numbers, bool(machines.others))
@@ -75,6 +74,7 @@ class Endpoint(Turns):
             self._main = MachinesEngine(machines, self._leaders, self.cpu, self._gpu, self.device)
             self._host = self._main
             self._main.agree("its opening")
+        self.shortcut = self._main.native
 
     @property
     def uses_gpus(self) -> bool:
@@ -84,20 +84,7 @@ class Endpoint(Turns):
     def found_faulty_edges(self) -> bool:
         return bool(self._gpu and self._gpu.faults)
 
-    # Calls. Each takes the turn.
-
-    def collective(
-        self, collective: int, array: Any, op: Any, root: Any, out: Any = None, stream: Any = None
-    ) -> None:
-        rank, size = self.rank, self.size
-        with self:
-            call = call_for_rank(rank, size, self._gpu_or_host, collective, array, op, root, out, stream)
-            if call is not None:
-                self.run(call)
-                return
-            with self.checking():
-                checked = checked_for_rank(rank, size, self.device, collective, array, op, root, out, stream)
-            checked.send(self.run)
+    # Calls, beside the native `collective`. Each takes the turn.
 
     def all_reduce_many(self, arrays: Sequence[Any], op: str, words: str) -> None:
         """One message for each type, once the ranks have agreed on `words`."""
@@ -132,6 +119,11 @@ class Endpoint(Turns):
         else:
             self._main.agree("an array in host memory")
             self._host.run(call)
+
+    def run_checked(self, *arguments: Any) -> None:
+        with self.checking():
+            checked = checked_for_rank(self.rank, self.size, self.device, *arguments)
+        checked.send(self.run)
 
     @contextmanager
     def checking(self) -> Iterator[None]:
@@ -210,6 +202,7 @@ class Endpoint(Turns):
         cpu = vars(self).pop("cpu", None)
         self._gpu, self._leaders, membership.is_asked_to_leave = None, None, False
         self._main = self._host = HostEngine()
+        self.shortcut = None
         with ExitStack() as closing:
             if leaders:
                 closing.callback(lambda: leaders.close(membership.leave()))

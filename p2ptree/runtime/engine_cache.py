@@ -7,7 +7,7 @@ from typing import Any
 from p2ptree._native import Call
 from p2ptree.errors import InputError
 from p2ptree.planning import Rung
-from p2ptree.runtime.calls.building import call_for_devices, checked_for_devices
+from p2ptree.runtime.calls.building import BUILDER, checked_for_devices
 from p2ptree.runtime.engines.cpu.pool import PoolEngine
 from p2ptree.runtime.engines.interface import Engine
 from p2ptree.runtime.engines.options import Options
@@ -23,7 +23,7 @@ class EngineCache(Turns):
     """One engine for each placement of arrays that has been seen."""
 
     def __init__(self, options: Options) -> None:
-        super().__init__("Reducer")
+        super().__init__("Reducer", BUILDER, None, len(options.devices or ()), None)
         self._options = options
         self.device_count = None if options.devices is None else len(options.devices)
         self._engines: dict[Placement, Engine] = {}
@@ -37,24 +37,24 @@ class EngineCache(Turns):
     def failed(self) -> bool:
         return self.barred or (self.latest is not None and self.latest.failed)
 
-    def collective(self, collective: int, arrays: Any, op: Any, root: Any, out: Any, streams: Any) -> None:
-        with self:
-            call = call_for_devices(self.device_count or 0, collective, arrays, op, root, out, streams)
-            if call is not None:
-                self.run(call)
-                return
-            checked_for_devices(self.device_count, collective, arrays, op, root, out, streams).send(self.run)
+    def run_checked(self, *arguments: Any) -> None:
+        checked_for_devices(self.device_count, *arguments).send(self.run)
 
     def run(self, call: Call) -> None:
         self.engine_for(call.gpus).run(call)
 
     def engine_for(self, placement: Placement) -> Engine:
-        self.latest = engine = self._engines.get(placement) or self._open(placement)
+        engine = self._engines.get(placement) or self._open(placement)
+        if engine is not self.latest:
+            self._set_latest(engine)
         return engine
+
+    def _set_latest(self, engine: Engine | None) -> None:
+        self.latest, self.shortcut = engine, engine.native if engine else None
 
     def _open(self, placement: Placement) -> Engine:
         if len(self._engines) == _MAX_ENGINES:
-            self.latest = None  # it may be the one to go, and the opening may fail
+            self._set_latest(None)  # it may be the one to go, and the opening may fail
             self._engines.pop(next(iter(self._engines))).close(abandon=False)
         engine: Engine
         if placement[0] is None:
@@ -95,11 +95,12 @@ class EngineCache(Turns):
                     engine.synchronize()
 
     def _release(self, abandon: bool) -> None:
-        self.latest = None
+        self._set_latest(None)
         with ExitStack() as closing:
             while self._engines:
                 closing.callback(self._engines.popitem()[1].close, abandon)
 
     def _disown(self) -> None:
         """Neither a pool's threads nor CUDA survive a fork."""
-        self._engines, self.latest = {}, None
+        self._set_latest(None)
+        self._engines = {}

@@ -130,7 +130,7 @@ class P2ptreeGroup(_ProcessGroup):  # type: ignore[misc]
             # The engine would take any two types of one size for the same. A graph holds only data calls.
             if not (tensor.is_cuda and torch.cuda.is_current_stream_capturing()):
                 queue.endpoint.agree(described("broadcast", [tensor], root=source), wait=False)
-            queue.endpoint.collective(BROADCAST, same_memory, "sum", source)
+            queue.endpoint.collective(BROADCAST, same_memory, "sum", source, None, None)
 
         return self._kept(queue.submit(task, [tensor], opts))
 

@@ -58,10 +58,10 @@ class CallQueue:
         self, collective: int, tensors: Tensors, op: str, root: int, options: CallOptions
     ) -> dist.Work:
         if options.asyncOp or self._queued or options.timeout > NO_LIMIT:
-            task = partial(self.endpoint.collective, collective, tensors[0], op, root)
+            task = partial(self.endpoint.collective, collective, tensors[0], op, root, None, None)
             return self.submit(task, list(tensors), options)
         try:
-            self.endpoint.collective(collective, tensors[0], op, root)
+            self.endpoint.collective(collective, tensors[0], op, root, None, None)
         except Error as error:
             self.told(error)
             raise

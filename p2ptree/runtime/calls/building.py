@@ -1,7 +1,7 @@
 """Builds a Call, for every face.
 
 The native builder takes contiguous arrays of a class and type that have been seen before, and otherwise
-returns None. The checks here then word the error, or accept the arrays and copy the strided ones.
+declines. The checks here then word the error, or accept the arrays and copy the strided ones.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,8 +17,7 @@ from p2ptree.runtime.calls.views import ARRAY_CLASSES, TYPE_CODES, View, view_of
 from p2ptree.runtime.tables import OPS
 
 _OP_CODES = {op: code for code, op in enumerate(OPS)}
-_builder = CallBuilder(ARRAY_CLASSES, TYPE_CODES, _OP_CODES, arguments.stream_handle)
-call_for_rank, call_for_devices = _builder.for_rank, _builder.for_devices
+BUILDER = CallBuilder(ARRAY_CLASSES, TYPE_CODES, _OP_CODES, arguments.stream_handle)
 _IN_PLACE: Any = object()
 
 

@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from p2ptree._native import Call
+from p2ptree._native import Call, Pool, Rank
 from p2ptree.errors import InputError, MismatchError
 from p2ptree.planning import Rung
 from p2ptree.runtime.calls.views import view_of
@@ -21,6 +21,7 @@ T = TypeVar("T")
 
 class Engine:
     ladder: Sequence[Rung]
+    native: Pool | Rank | None = None  # if that alone can run its calls
 
     @property
     def failed(self) -> bool:

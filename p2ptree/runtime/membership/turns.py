@@ -2,16 +2,16 @@
 
 from copy import copy
 
-from p2ptree._native import Turn
+from p2ptree._native import CallBuilder, Face
 from p2ptree.errors import Error, InputError, PeerError
 from p2ptree.runtime.membership.forking import on_fork
 
 
-class Turns(Turn):
+class Turns(Face):
     """Every call is made inside `with turns`. Threads wait for their turn; a signal handler is refused."""
 
-    def __init__(self, name: str) -> None:
-        super().__init__()
+    def __init__(self, name: str, builder: CallBuilder, rank: int | None, size: int, gpu: int | None) -> None:
+        super().__init__(builder, rank, size, gpu)
         self._name = name
         self._refusal: Error | None = None  # what every call raises from now on
         self._put_off_abandon: bool | None = None  # of a close from inside a call

@@ -12,13 +12,15 @@ _MAX_THREADS = 16  # memory, not arithmetic, is the limit well before this
 
 
 class PoolEngine(Engine):
+    native: Pool
+
     def __init__(self, ladder: Sequence[Rung]) -> None:
         self.ladder = ladder
         threads = min(len(os.sched_getaffinity(0)), _MAX_THREADS)
-        self._pool = Pool(len(ladder[0].plan.devices), limits_of(ladder), forests_of(ladder), threads)
+        self.native = Pool(len(ladder[0].plan.devices), limits_of(ladder), forests_of(ladder), threads)
 
     def run(self, call: Call) -> None:
-        self._pool.run(call)
+        self.native.run(call)
 
     def close(self, abandon: bool) -> None:
-        self._pool.stop()
+        self.native.stop()

@@ -43,6 +43,8 @@ def scratch_bytes(layout: Layout) -> int:
 class SharedMemoryEngine(HostEngine):
     """It still works after a MismatchError, but not after a PeerError."""
 
+    native: Rank
+
     def __init__(self, membership: Membership, ladder: Sequence[Rung], tuning: Tuning = TUNING) -> None:
         self.membership, self.ladder = membership, ladder
         self.rank, self.size = rank, size = membership.rank, len(membership.numbers)
@@ -57,21 +59,20 @@ class SharedMemoryEngine(HostEngine):
         cores = len(os.sched_getaffinity(0))
         crowded = size > (cores if cores > 1 else os.cpu_count() or 1)
         bell = base + layout.bell.offset
-        self._rank = Rank(member, bell, limits_of(ladder), forests_of(ladder), exchange, crowded)
-        self._look_out = membership.look_out
+        self.native = Rank(member, bell, limits_of(ladder), forests_of(ladder), exchange, crowded)
         membership.lookouts.append(self.board.abort_lost_calls)
         self._segments = 0
 
     def run(self, call: Call) -> None:
-        if outcome := self._rank.run(call, self.membership.wait_s, self._look_out):
-            self._raise(outcome)
+        if outcome := self.native.run(call, self.membership):
+            self.raise_for(outcome)
 
-    def _raise(self, outcome: int) -> NoReturn:
+    def raise_for(self, outcome: int) -> NoReturn:
         membership = self.membership
         if outcome == MISMATCH:
             # Read before recovering, which lets the other ranks go on and post again.
             mismatch = self.board.mismatch(self.board.last_finished(self.rank))
-            if not self._rank.recover(membership.wait_s, self._look_out):
+            if not self.native.recover(membership.wait_s, membership):
                 raise membership.in_step(mismatch.error())
         raise membership.fail(self.blame(membership.timeout_s))
 
@@ -87,9 +88,9 @@ class SharedMemoryEngine(HostEngine):
         memory = self.membership.shared_memory(part_bytes * self.size)
         own_part = memory.address + self.rank * part_bytes
         self._segments += 1
-        self._rank.add_segment(self._segments, memory.address, part_bytes)
+        self.native.add_segment(self._segments, memory.address, part_bytes)
         owner = _Owner()
-        weakref.finalize(owner, _forget, self._rank, own_part, memory).atexit = False
+        weakref.finalize(owner, _forget, self.native, own_part, memory).atexit = False
         return window(own_part, dtype, shape, None, owner)
 
 
