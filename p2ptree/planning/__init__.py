@@ -1,15 +1,17 @@
-"""From a topology to a checked forest of reduction trees."""
+"""From a topology to a checked forest of trees for each collective."""
 
 from p2ptree.planning.advice import advise
 from p2ptree.planning.checker import check_plan
-from p2ptree.planning.model import Plan, Rung
+from p2ptree.planning.model import COLLECTIVES, Collective, Plan, Rung
 from p2ptree.planning.picking import Choice, pick
-from p2ptree.planning.planner import ladder, plan
+from p2ptree.planning.planner import ladder, ladders, plan
 from p2ptree.planning.saved import load_plan
 from p2ptree.planning.trees import Edge, Tree
 
 __all__ = [
+    "COLLECTIVES",
     "Choice",
+    "Collective",
     "Edge",
     "Plan",
     "Rung",
@@ -17,6 +19,7 @@ __all__ = [
     "advise",
     "check_plan",
     "ladder",
+    "ladders",
     "load_plan",
     "pick",
     "plan",

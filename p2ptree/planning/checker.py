@@ -6,20 +6,20 @@ afresh from the topology, so that one mistake cannot be made on both sides.
 
 import math
 from collections import Counter, defaultdict
-from itertools import combinations
+from itertools import combinations, permutations
 
 from p2ptree.errors import InputError
-from p2ptree.planning.model import MAX_PEERS, Plan, check_structure, in_gb
+from p2ptree.planning.model import MAX_PEERS, Plan, check_structure, in_gb, is_sharded, part_count
 from p2ptree.planning.trees import CHECK_TOLERANCE, Flaw
 from p2ptree.topology import Topology
 
 _ANOTHER_MACHINE = "it is damaged or was made for another machine, so plan again on this one"
 
-_Link = frozenset[str]
+_Link = tuple[str, str]
 
 
 def check_plan(plan: Plan, topology: Topology | None = None) -> None:
-    """Raises InputError unless every device ends with every input exactly once.
+    """Raises InputError unless every input reaches every device that needs it exactly once.
 
     With a topology, the routes must also exist within the peer limit, and the stated bandwidth, bound and
     proof must hold on its wires.
@@ -55,40 +55,57 @@ def _peer_route(topology: Topology, a: int, b: int) -> str:
 
 
 def _crossings(topology: Topology, a: int, b: int, via: str) -> list[tuple[_Link, float]]:
-    """The links between two GPUs with their speeds. One that is crossed up and down again is there twice."""
+    """The links that data crosses from GPU a to GPU b, each in that direction, with their speeds."""
     if via == "nvlink" and topology.nvswitch:
-        return [(frozenset((f"gpu{end}", "nvswitch")), topology.port_bytes_per_s(end)) for end in (a, b)]
+        return [
+            ((f"gpu{a}", "nvswitch"), topology.port_bytes_per_s(a)),
+            (("nvswitch", f"gpu{b}"), topology.port_bytes_per_s(b)),
+        ]
     if via == "nvlink":
-        return [(frozenset((f"gpu{a}", f"gpu{b}")), topology.nvlink_bytes_per_s(a, b))]
+        return [((f"gpu{a}", f"gpu{b}"), topology.nvlink_bytes_per_s(a, b))]
     above_a, above_b = topology.gpu(a).above, topology.gpu(b).above
     crossed = []
     for end, own, others in ((a, above_a, above_b), (b, above_b, above_a)):
-        crossed.append((frozenset((f"gpu{end}", own[-1])), topology.pcie_bytes_per_s(end)))
+        down = [((own[-1], f"gpu{end}"), topology.pcie_bytes_per_s(end))]
         for level in range(1, len(own)):
             if via == "host" or own[level] not in others:
-                crossed.append((frozenset(own[level - 1 : level + 1]), topology.pcie_bytes_per_s(own[level])))
+                down.append(((own[level - 1], own[level]), topology.pcie_bytes_per_s(own[level])))
+        crossed += down if end == b else [(link[::-1], speed) for link, speed in down]
     if above_a[0] != above_b[0]:
-        crossed.append((frozenset((above_a[0], above_b[0])), topology.socket_bytes_per_s))
+        crossed.append(((above_a[0], above_b[0]), topology.socket_bytes_per_s))
     return crossed
+
+
+def _edge_crossings(
+    plan: Plan, topology: Topology, parent: int, child: int, via: str
+) -> list[tuple[_Link, float]]:
+    """What a tree's edge loads. An allreduce loads both directions alike, so one name stands for both."""
+    if plan.collective == "reduce_scatter":
+        return _crossings(topology, child, parent, via)
+    return [(_named(plan, link), speed) for link, speed in _crossings(topology, parent, child, via)]
+
+
+def _named(plan: Plan, link: _Link) -> _Link:
+    return link if is_sharded(plan) or link[0] < link[1] else link[::-1]
 
 
 def _check_figures(plan: Plan, topology: Topology) -> None:
     peers = set(plan.peers)
+    pairs = (permutations if is_sharded(plan) else combinations)(sorted(plan.devices), 2)
     best_route = {
-        pair: _peer_route(topology, *pair) if pair in peers else "host"
-        for pair in combinations(sorted(plan.devices), 2)
+        (a, b): _peer_route(topology, a, b) if (min(a, b), max(a, b)) in peers else "host" for a, b in pairs
     }
     traffic: dict[tuple[int, int, str], float] = defaultdict(float)
     if plan.one_shot:
-        # Every pair exchanges the whole message, with a flag beside each word.
-        traffic.update({(a, b, via): 2.0 for (a, b), via in best_route.items()})
+        # Every pair exchanges the whole array, or one part of a sharded one, with a flag beside each word.
+        traffic.update({(a, b, via): 2 / part_count(plan) for (a, b), via in best_route.items()})
     else:
         for tree in plan.trees:
             for edge in tree.edges:
-                traffic[min(edge.parent, edge.child), max(edge.parent, edge.child), edge.via] += tree.share
+                traffic[edge.parent, edge.child, edge.via] += tree.share
     s_per_byte: dict[_Link, float] = defaultdict(float)
-    for (a, b, via), size in traffic.items():
-        for link, bytes_per_s in _crossings(topology, a, b, via):
+    for (parent, child, via), size in traffic.items():
+        for link, bytes_per_s in _edge_crossings(plan, topology, parent, child, via):
             s_per_byte[link] += size / bytes_per_s
     algbw = 1 / max(s_per_byte.values()) if s_per_byte else 0.0
     if plan.algbw_bytes_per_s and not math.isclose(plan.algbw_bytes_per_s, algbw, rel_tol=CHECK_TOLERANCE):
@@ -109,19 +126,54 @@ def _proven_bound(plan: Plan, topology: Topology, best_route: dict[tuple[int, in
     nvlink_graph = networkx.empty_graph(plan.devices)
     nvlink_graph.add_edges_from(pair for pair, via in best_route.items() if via == "nvlink")
     if not plan.hybrid and networkx.is_connected(nvlink_graph):
-        routes = {pair: {"nvlink"} for pair in nvlink_graph.edges}
-    prices = {frozenset(entry.wire): entry.price for entry in plan.prices}
+        routes = {pair: {via} for pair, via in best_route.items() if via == "nvlink"}
+    prices = {_named(plan, entry.wire): entry.price for entry in plan.prices}
     speeds: dict[_Link, float] = {}
-    graph = networkx.Graph()
+    edge_prices = {}
     for (a, b), vias in routes.items():
-        options = [_crossings(topology, a, b, via) for via in vias]
-        graph.add_edge(a, b, weight=min(sum(prices.get(link, 0) for link, _ in way) for way in options))
+        options = [_edge_crossings(plan, topology, a, b, via) for via in vias]
+        edge_prices[a, b] = min(sum(prices.get(link, 0.0) for link, _ in way) for way in options)
         for way in options:
             speeds.update(way)
     for entry in plan.prices:
-        if frozenset(entry.wire) not in speeds:
+        if _named(plan, entry.wire) not in speeds:
             raise Flaw(
                 "its devices use no wire between {!r} and {!r}, which its proof prices".format(*entry.wire)
             )
-    cheapest = networkx.minimum_spanning_tree(graph).size(weight="weight")
+    if is_sharded(plan):
+        cheapest = _mean_arborescence_price(plan.devices, edge_prices)
+    else:
+        graph = networkx.Graph((a, b, {"weight": price}) for (a, b), price in edge_prices.items())
+        cheapest = networkx.minimum_spanning_tree(graph).size(weight="weight")
     return sum(speeds[link] * price for link, price in prices.items()) / cheapest if cheapest else math.inf
+
+
+def _mean_arborescence_price(devices: tuple[int, ...], edge_prices: dict[tuple[int, int], float]) -> float:
+    """The price of the cheapest tree from a root, as a mean over the roots (Chu, Liu and Edmonds).
+
+    Every tree rooted outside a group of devices pays at least for the cheapest edge into it. That much is
+    counted and taken off all edges into the group. Groups in a cycle of free edges then become one.
+    """
+    size = dict.fromkeys(devices, 1)
+    into: dict[int, dict[int, float]] = {device: {} for device in devices}
+    for (parent, child), price in edge_prices.items():
+        into[child][parent] = price
+    total = 0.0
+    while len(into) > 1:
+        group, trail = min(into), []
+        while group not in trail:
+            trail.append(group)
+            group = min(into[group], key=into[group].__getitem__)
+        merged: dict[int, float] = {}
+        cycle = trail[trail.index(group) :]
+        for member in cycle:
+            edges = into.pop(member)
+            least = min(edges.values())
+            total += least * (len(devices) - size[member])
+            for source, price in edges.items():
+                merged[source] = min(price - least, merged.get(source, math.inf))
+        for edges in into.values():
+            edges[group] = min(edges.pop(member, math.inf) for member in cycle)
+        into[group] = {source: price for source, price in merged.items() if source not in cycle}
+        size[group] = sum(size[member] for member in cycle)
+    return total / len(devices)

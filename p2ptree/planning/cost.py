@@ -1,4 +1,4 @@
-"""The latency and bandwidth model that predicts how long an allreduce takes."""
+"""The latency and bandwidth model that predicts how long a collective takes."""
 
 from functools import cache
 
@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from p2ptree.planning.links import Floats
-from p2ptree.planning.model import Plan
+from p2ptree.planning.model import Plan, is_sharded
 from p2ptree.planning.trees import Edge, Via
 from p2ptree.planning.wires import Wires
 from p2ptree.topology import Topology
@@ -29,15 +29,17 @@ _ONE_SHOT_HOP_S: dict[Via, float] = {"nvlink": 0.6e-6, "pcie": 1.0e-6, "host": 1
 class Timing:
     """A plan's predicted time as a function of the message's size.
 
-    A tree's first chunk goes from its farthest leaf to the root and back, a hop at a time. The rest of its
-    share follows at the rate that the busiest wire allows. The slowest tree sets the time.
+    A tree's first chunk goes from its farthest leaf to the root and back, a hop at a time; in a sharded plan
+    it goes one way only. The rest of its share follows at the rate that the busiest wire allows. The slowest
+    tree sets the time.
     """
 
     def __init__(self, wires: Wires, plan: Plan) -> None:
         algbw_bytes_per_s = plan.algbw_bytes_per_s or wires.algbw_bytes_per_s(plan)
         self._s_per_byte = 1 / algbw_bytes_per_s if algbw_bytes_per_s else 0.0
         speed = cache(wires.speed)
-        # For each tree: its share, and the latency and the time a byte of its longest round trip.
+        ways = 1 if is_sharded(plan) else 2
+        # For each tree: its share, and the latency and the time a byte of its longest trip.
         trips: set[tuple[float, float, float]] = set()
         if plan.one_shot:
             hop_s = max((_ONE_SHOT_HOP_S[via] for _, _, via, _ in wires.transfers(plan)), default=0.0)
@@ -54,8 +56,8 @@ class Timing:
                         paths.append(
                             (
                                 edge.child,
-                                latency_s + 2 * _TREE_HOP_S[edge.via],
-                                s_per_byte + 2 * hop_s_per_byte,
+                                latency_s + ways * _TREE_HOP_S[edge.via],
+                                s_per_byte + ways * hop_s_per_byte,
                             )
                         )
                 trips.add((tree.share, max(path[1] for path in paths), max(path[2] for path in paths)))
@@ -71,5 +73,5 @@ class Timing:
 
 
 def predict_s(topology: Topology, plan: Plan, nbytes: int) -> float:
-    """The modelled time of an allreduce of `nbytes` a device."""
+    """The modelled time of the plan's collective on a whole array of `nbytes`."""
     return float(Timing(Wires(topology), plan).seconds([nbytes])[0])

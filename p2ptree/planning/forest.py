@@ -4,6 +4,9 @@ Choose a rate for each tree so that their sum is greatest and no wire is overloa
 with a column for each spanning tree. It is solved by column generation: the tree that helps most is the
 minimum spanning tree under the wires' dual prices. Any prices also give a bound, since the trees together
 cannot spend more than the wires are worth: rate <= sum(capacity x price) / the cheapest tree's price.
+
+In an all-gather the wires are directed and every device roots an equal part of the rate. The cheapest tree is
+then a minimum arborescence, and the bound takes the mean of the cheapest from each root.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,11 +14,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from p2ptree.planning.links import VIAS, Floats
+from p2ptree.planning.links import Floats
 from p2ptree.planning.model import Price
-from p2ptree.planning.network import Network, Span, whole_prices
+from p2ptree.planning.network import Network, whole_prices
 from p2ptree.planning.packing import TOLERANCE, Packing
-from p2ptree.planning.trees import Edge, Tree
+from p2ptree.planning.spans import Span, span_of
+from p2ptree.planning.trees import Tree
 
 # Budgets count work, not seconds, so that every run gives the same plan. A tree costs devices^3 to find.
 _WORK_BUDGET = 150_000_000
@@ -48,7 +52,8 @@ class _Proof:
         """Keeps the prices if they prove more. Returns the cheapest trees under them."""
         prices = whole_prices(prices)
         spans = self._network.cheapest(prices, roots, fan_out_cost)
-        worth, cheapest = self._network.capacity @ prices, self._network.load(spans[0]) @ prices
+        worth, parts = self._network.capacity @ prices, self._network.parts
+        cheapest = sum(map(self._network.load, spans[:parts])) @ prices / parts
         if cheapest > 0 and worth / cheapest < self.bound_bytes_per_s * (1 - TOLERANCE / 10):
             self.bound_bytes_per_s, self.prices = float(worth / cheapest), prices
         return spans
@@ -69,7 +74,7 @@ def best_forest(network: Network, devices: Sequence[int], pairing: Callable[[], 
     proof = _Proof(network)
 
     def stars() -> Forest:
-        return proof.conclude(tuple(_tree(network.star(i), 1 / count, devices) for i in range(count)))
+        return proof.conclude(tuple(network.star(i).tree(1 / count, devices) for i in range(count)))
 
     # Equal stars are the shallowest forest and share out the summing evenly, so they win any tie.
     stars_bytes_per_s = 0.0
@@ -93,12 +98,13 @@ def best_forest(network: Network, devices: Sequence[int], pairing: Callable[[], 
         proof.try_prices(np.ones_like(network.capacity), [0])
     if stars_bytes_per_s and count > seed_count:
         packing.add(map(network.star, range(count)))
-    _generate(packing, proof, count, steps=min(_MAX_STEPS, max(2, affordable // _ROOTS_A_STEP)))
+    _generate(
+        packing, proof, count, steps=min(_MAX_STEPS, max(2, affordable // max(_ROOTS_A_STEP, network.parts)))
+    )
     if not proof.is_met_by(packing.bytes_per_s):
         # Out of steps. A chain loads every wire lightly, and the GPUs' own links give a quick bound.
-        packing.add(
-            [_span(pairing(), devices), *network.cheapest(whole_prices(1 / network.capacity), [0], count)]
-        )
+        packing.add(network.for_each_part(span_of(pairing(), devices)))
+        packing.add(network.cheapest(whole_prices(1 / network.capacity), [0], count))
         proof.try_prices(network.at_gpu.astype(np.float64), [0])
         packing.solve()
     if stars_bytes_per_s > packing.bytes_per_s * (1 - TOLERANCE):
@@ -106,8 +112,12 @@ def best_forest(network: Network, devices: Sequence[int], pairing: Callable[[], 
     packing.add(network.cheapest(proof.prices, seed_roots))
     packing.simplify(max_trees=2 * count)
     best, shallow_trees = (
-        tuple(sorted((_tree(*part, devices) for part in parts), key=lambda tree: -round(tree.share, 9)))
-        for parts in (packing.shares(), shallow)
+        tuple(
+            sorted(
+                (span.tree(share, devices) for span, share in shares), key=lambda tree: -round(tree.share, 9)
+            )
+        )
+        for shares in (packing.shares(), shallow)
     )
     return proof.conclude(best, shallow_trees)
 
@@ -128,19 +138,3 @@ def _generate(packing: Packing, proof: _Proof, count: int, steps: int) -> None:
             return
         smoothing = _SMOOTHING if helpful else 0.0
     packing.solve()
-
-
-def _span(tree: Tree, devices: Sequence[int]) -> Span:
-    position = {device: i for i, device in enumerate(devices)}
-    edges = [(position[edge.parent], position[edge.child], VIAS.index(edge.via)) for edge in tree.edges]
-    # A pairing lists its edges leaves first, and a span root first.
-    return Span(*np.array(edges[::-1]).T)
-
-
-def _tree(span: Span, share: float, devices: Sequence[int]) -> Tree:
-    edges = zip(span.parents.tolist(), span.children.tolist(), span.kinds.tolist(), strict=True)
-    return Tree(
-        devices[span.parents[0]],
-        share,
-        tuple(Edge(devices[parent], devices[child], VIAS[kind]) for parent, child, kind in edges),
-    )

@@ -2,22 +2,14 @@
 
 from collections.abc import Sequence
 from itertools import combinations, pairwise
-from typing import NamedTuple
 
 import numpy as np
 
 from p2ptree.planning.links import HOST, NVLINK, UNIT, VIAS, Bools, Floats, Ints, components
+from p2ptree.planning.spans import Span, centred
 from p2ptree.planning.wires import Wire, Wires
 
 _TOP_PRICE = UNIT * 1024
-
-
-class Span(NamedTuple):
-    """A spanning tree over positions. Edge e joins parents[e] and children[e] by the route of kinds[e]."""
-
-    parents: Ints
-    children: Ints
-    kinds: Ints
 
 
 class Network:
@@ -30,6 +22,8 @@ class Network:
 
     def __init__(self, wires: Wires, devices: Sequence[int], kind: Ints, hybrid: bool) -> None:
         self.count = len(devices)
+        # The array's equal parts, each with trees of its own.
+        self.parts = 1
         self.kind = kind
         nvlink_alone = not hybrid and not components(kind == NVLINK).any()
         # usable[choice, i, j]: choice 0 is the pair's first choice, and choice 1 the host beside an NVLink.
@@ -42,18 +36,22 @@ class Network:
         for (i, a), (j, b) in combinations(enumerate(devices), 2):
             for choice, via in enumerate((VIAS[kind[i, j]], VIAS[HOST])):
                 if self.usable[choice, i, j]:
-                    hops = (hop if hop[0] < hop[1] else hop[::-1] for hop in pairwise(wires.nodes(a, b, via)))
-                    routes[choice, i, j] = [numbers.setdefault(hop, len(numbers)) for hop in hops]
+                    routes[choice, i, j] = [
+                        2 * numbers.setdefault((x, y) if x < y else (y, x), len(numbers)) + (x > y)
+                        for x, y in pairwise(wires.nodes(a, b, via))
+                    ]
         self.wires = [Wire(*ends) for ends in numbers]
         self.capacity: Floats = np.array([wires.capacity[wire] for wire in self.wires])
         gpus = {f"gpu{device}" for device in devices}
         self.at_gpu: Bools = np.array([not gpus.isdisjoint(wire) for wire in self.wires])
         # Short routes are padded with one wire more, which is free.
         longest = max(map(len, routes.values()))
-        self.routes: Ints = np.full((2, self.count, self.count, longest), len(numbers))
+        # Twice the number of each wire that a route crosses, plus 1 if from its target to its source.
+        self.crossings: Ints = np.full((2, self.count, self.count, longest), 2 * len(numbers))
         choices, rows, columns = np.array(list(routes)).T
-        padded = [route + [len(numbers)] * (longest - len(route)) for route in routes.values()]
-        self.routes[choices, rows, columns] = self.routes[choices, columns, rows] = padded
+        padded = np.array([route + [2 * len(numbers)] * (longest - len(route)) for route in routes.values()])
+        self.crossings[choices, rows, columns], self.crossings[choices, columns, rows] = padded, padded ^ 1
+        self.routes: Ints = self.crossings // 2
 
     def _count(self, crossed: Ints) -> Floats:
         return np.bincount(crossed.ravel(), minlength=len(self.wires) + 1)[:-1].astype(np.float64)
@@ -73,6 +71,14 @@ class Network:
         """Every other device joined directly to `centre`."""
         others = np.delete(np.arange(self.count), centre)
         return Span(np.full_like(others, centre), others, self.kind[centre, others])
+
+    def rooted(self, span: Span) -> tuple[Span, int]:
+        """The tree as a forest would use it, and its depth."""
+        return centred(span)
+
+    def for_each_part(self, span: Span) -> list[Span]:
+        """Trees with these edges that together carry the whole array."""
+        return [span]
 
     def edge_prices(self, prices: Floats) -> Floats:
         """What each route costs, by choice and positions; infinite where it may not be used."""

@@ -5,13 +5,14 @@ from collections.abc import Iterable
 import numpy as np
 
 from p2ptree.planning.links import Bools, Floats
-from p2ptree.planning.network import Network, Span
+from p2ptree.planning.network import Network
+from p2ptree.planning.spans import Span
 
 # Bandwidths this close count as equal.
 TOLERANCE = 1e-7
-# Each tree costs lanes and scratch. One with a smaller share than this is not worth them.
+# Each tree costs lanes and scratch. One with less than this of its part is not worth them.
 MIN_SHARE = 0.0005
-# One with a smaller share than this is dropped if the others nearly make up for it.
+# One with less than this is dropped if the others nearly make up for it.
 _SMALL_SHARE = 0.002
 # The part of the bandwidth that may be given up to bring the number of trees down.
 _THINNING_LOSS = 0.005
@@ -30,7 +31,8 @@ _SOLVER_OPTIONS = {
 class Packing:
     """A rate for each tree of the pool, within the wires' capacities.
 
-    The rates are always usable: where the solver fails, the last good ones stay.
+    Every part of the array gets the same rate. The rates are always usable: where the solver fails, the last
+    good ones stay. The first trees to be added must be one for each part.
     """
 
     def __init__(self, network: Network) -> None:
@@ -39,12 +41,14 @@ class Packing:
         self._network = network
         self.capacity = network.capacity
         self.prices: Floats = np.zeros_like(self.capacity)
+        self._part_prices: Floats = np.zeros(network.parts)
         self.bytes_per_s = 0.0
         self._spans: list[Span] = []
         self._depths: list[int] = []
         self._loads: list[Floats] = []
-        self._column_of: dict[bytes, int] = {}
-        self._rates: Floats = np.ones(1)
+        self._parts: list[int] = []
+        self._column_of: dict[tuple[int, bytes], int] = {}
+        self._rates: Floats = np.ones(network.parts)
         # The program counts in units of a typical wire, to keep its numbers near 1.
         self._unit = float(np.sort(self.capacity)[len(self.capacity) // 2])
         self._optimal = highspy.HighsModelStatus.kOptimal
@@ -54,24 +58,35 @@ class Packing:
             self._solver.setOptionValue(option, value)
         wires = len(self.capacity)
         self._solver.addRows(wires, np.full(wires, -np.inf), self.capacity / self._unit, 0, [], [], [])
+        # Round a circle, no part is faster than the one before it. So all are equally fast.
+        if (parts := network.parts) > 1:
+            self._solver.addRows(parts, np.full(parts, -np.inf), np.zeros(parts), 0, [], [], [])
 
     def add(self, spans: Iterable[Span]) -> bool:
         """Adds trees to the pool. Says whether any is cheap enough to raise the last solution."""
         helpful = False
         for span in spans:
             load = self._network.load(span)
-            span, depth = _centred(span)
-            column = self._column_of.setdefault(load.tobytes(), len(self._spans))
+            span, depth = self._network.rooted(span)
+            part = span.root % self._network.parts
+            column = self._column_of.setdefault((part, load.tobytes()), len(self._spans))
             if column == len(self._spans):
                 self._spans.append(span)
                 self._depths.append(depth)
                 self._loads.append(load)
-                crossed = np.flatnonzero(load)
-                self._solver.addCol(-1.0, 0.0, np.inf, len(crossed), crossed.astype(np.int32), load[crossed])
-                helpful |= bool(load @ self.prices < 1 - TOLERANCE / 10)
+                self._parts.append(part)
+                self._add_column(load, part)
+                helpful |= bool(load @ self.prices + self._part_prices[part] < 1 - TOLERANCE / 10)
             elif depth < self._depths[column]:
                 self._spans[column], self._depths[column] = span, depth
         return helpful
+
+    def _add_column(self, load: Floats, part: int) -> None:
+        entries = np.concatenate([load, np.zeros(self._network.parts)])
+        entries[len(load) + part] += 1
+        entries[len(load) + (part + 1) % self._network.parts] -= 1
+        rows = entries.nonzero()[0]
+        self._solver.addCol(-1.0, 0.0, np.inf, len(rows), rows.astype(np.int32), entries[rows])
 
     def _run(self) -> Floats | None:
         self._solver.run()
@@ -79,7 +94,17 @@ class Packing:
             return None
         rates: Floats = np.array(self._solver.getSolution().col_value)
         rates[rates < TOLERANCE / 100 * rates.sum()] = 0
-        return rates if rates.any() else None
+        return rates if self._part_rates(rates).all() else None
+
+    def _part_rates(self, rates: Floats) -> Floats:
+        parts = self._parts[: len(rates)]
+        return np.bincount(parts, rates, self._network.parts).astype(np.float64)
+
+    def _fractions(self) -> Floats:
+        """How much of its own part each tree takes."""
+        if self._network.parts == 1:
+            return self._rates / float(self._rates.sum())
+        return self._rates / self._part_rates(self._rates)[self._parts[: len(self._rates)]]
 
     def solve(self) -> bool:
         """Finds the best rates and their prices. Says whether the solver succeeded."""
@@ -87,7 +112,10 @@ class Packing:
         if rates is None:
             return False
         self._rates, self.bytes_per_s = rates, float(rates.sum()) * self._unit
-        self.prices = -np.array(self._solver.getSolution().row_dual)
+        duals = -np.array(self._solver.getSolution().row_dual)
+        self.prices, circle = duals[: len(self.capacity)], duals[len(self.capacity) :]
+        if len(circle):
+            self._part_prices = circle - np.roll(circle, -1)
         return True
 
     def _allow(self, allowed: Bools) -> None:
@@ -123,7 +151,7 @@ class Packing:
     def _drop_one(self, max_trees: int, least_total: float) -> bool:
         used = np.flatnonzero(self._rates)
         smallest = used[np.argsort(self._rates[used], kind="stable")[:_DROPS_TRIED]]
-        share = self._rates[smallest[0]] / self._rates.sum()
+        share = self._fractions()[smallest[0]]
         if share < MIN_SHARE or len(used) > 2 * max_trees:
             self._rates[smallest[0]] = 0
             self._keeps(self._rates > 0, 0.0)
@@ -137,45 +165,21 @@ class Packing:
         """Keeps the total while making small rates dear, which drives them to zero (reweighted L1)."""
         columns = np.arange(len(weights), dtype=np.int32)
         allowed = np.isfinite(weights)
+        total_row = self._solver.getNumRow()
         self._solver.addRow(total, np.inf, len(columns), columns, np.ones(len(columns)))
         # Start from how much each tree could carry alone.
         rates = (self.capacity / self._unit / np.maximum(self._loads, TOLERANCE)).min(axis=1)
         for _ in range(_REWEIGHTINGS):
-            costs = np.where(allowed, weights, 0.0) / (rates / total + _SMALL_SHARE)
+            costs = np.where(allowed, weights, 0.0) / (rates * self._network.parts / total + _SMALL_SHARE)
             self._solver.changeColsCost(len(columns), columns, costs)
             if (rates := self._run()) is None:
                 break
             if np.count_nonzero(rates) <= np.count_nonzero(self._rates):
                 self._rates = rates
-        self._solver.changeRowBounds(len(self.capacity), -np.inf, np.inf)
+        self._solver.changeRowBounds(total_row, -np.inf, np.inf)
         self._solver.changeColsCost(len(columns), columns, -np.ones(len(columns)))
 
     def shares(self) -> list[tuple[Span, float]]:
         """The trees in use, and the share of the array that each takes."""
-        return [
-            (self._spans[i], float(self._rates[i] / self._rates.sum())) for i in np.flatnonzero(self._rates)
-        ]
-
-
-def _centred(span: Span) -> tuple[Span, int]:
-    """The same tree rooted where it is shallowest, and its depth. Edges come root first, in and out."""
-    edges = list(zip(span.parents.tolist(), span.children.tolist(), span.kinds.tolist(), strict=True))
-    height = [0] * (len(edges) + 1)
-    runner_up = [0] * (len(edges) + 1)
-    tallest = [0] * (len(edges) + 1)  # the edge to each device's tallest branch
-    for number in reversed(range(len(edges))):
-        parent, child, _ = edges[number]
-        branch = height[child] + 1
-        runner_up[parent] = max(runner_up[parent], min(branch, height[parent]))
-        if branch > height[parent]:
-            height[parent], tallest[parent] = branch, number
-    # Walk the root down its tallest branch while that makes the tree shallower.
-    root, behind, turned = edges[0][0], 0, []
-    while (further := max(behind, runner_up[root]) + 1) < height[root]:
-        turned.append(tallest[root])
-        root, behind = edges[tallest[root]][1], further
-    if not turned:
-        return span, height[root]
-    path = [(edges[number][1], edges[number][0], edges[number][2]) for number in reversed(turned)]
-    rest = [edge for number, edge in enumerate(edges) if number not in turned]
-    return Span(*np.array(path + rest).T), max(behind, height[root])
+        shares = self._fractions() / self._network.parts
+        return [(self._spans[i], float(shares[i])) for i in np.flatnonzero(shares)]

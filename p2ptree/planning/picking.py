@@ -11,6 +11,7 @@ from p2ptree.errors import InputError
 from p2ptree.planning.links import NVLINK, Bools, Floats, Ints, Links
 from p2ptree.planning.model import Plan
 from p2ptree.planning.network import Network
+from p2ptree.planning.peers import PeerGraph
 from p2ptree.planning.planner import Planner, chosen_devices, whole_number
 from p2ptree.planning.wires import Wire, Wires
 from p2ptree.topology import Topology
@@ -56,7 +57,7 @@ def pick(topology: Topology, count: int, top: int = 5) -> list[Choice]:
         members = tuple(devices[i] for i in sets[number])
         shape = _shape(wires, links, sets[number], members)
         if shape not in planned:
-            plan = Planner(wires, members, hybrid=False).forest()
+            plan = Planner(PeerGraph(wires, members, hybrid=False)).forest()
             planned[shape] = plan.algbw_bytes_per_s
             if plan.bound_bytes_per_s < 0.999 * bounds.rounded[number]:
                 bounds.learn(plan, open_sets)

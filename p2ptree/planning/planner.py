@@ -1,30 +1,30 @@
 """From a topology and a choice of devices to plans: one for a message, or a ladder for every size."""
 
 import operator
-from collections.abc import Iterable
-from functools import cache, cached_property, partial
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from functools import cache, cached_property
 
-import numpy as np
 from msgspec.structs import replace
 
 from p2ptree.errors import InputError
 from p2ptree.planning.cost import Timing
+from p2ptree.planning.directed import DirectedNetwork
 from p2ptree.planning.forest import Forest, best_forest
-from p2ptree.planning.links import HOST, VIAS, Floats, Links
+from p2ptree.planning.links import VIAS
 from p2ptree.planning.model import (
+    COLLECTIVES,
     MAX_DEVICES,
-    MAX_PEERS,
     ONE_SHOT_MAX_DEVICES,
-    ONE_SHOT_MAX_NBYTES,
+    Collective,
     Plan,
+    Price,
     Rung,
+    known_collective,
 )
-from p2ptree.planning.network import Network
-from p2ptree.planning.packing import TOLERANCE
-from p2ptree.planning.pairing import pairing_tree
-from p2ptree.planning.peers import peer_graph
-from p2ptree.planning.trees import Edge, Tree
+from p2ptree.planning.peers import PeerGraph
+from p2ptree.planning.race import Entrant, race
+from p2ptree.planning.spans import rooted_everywhere, span_of
+from p2ptree.planning.trees import CHECK_TOLERANCE, Edge, Tree
 from p2ptree.planning.wires import Wires
 from p2ptree.topology import Topology
 from p2ptree.topology.model import distinct_devices
@@ -33,9 +33,6 @@ ALGORITHMS = ("auto", "pairing", "forest")
 MAX_RUNGS = 4
 # A second forest costs scratch for its trees, so it has to win by this factor.
 _SHALLOW_HANDICAP = 1.1
-# Some CPUs forward peer traffic badly. Below this ratio the gap is more than a measurement's noise.
-_SLOW_PEER_RATIO = 0.8
-_SIZES = np.array([0, *(round(2 ** (quarter / 4)) for quarter in range(12, 4 * 40 + 1))])
 
 
 def plan(
@@ -44,16 +41,18 @@ def plan(
     algorithm: str = "auto",
     nbytes: int | None = None,
     hybrid: bool = False,
+    collective: str = "all_reduce",
 ) -> Plan:
-    """Plans an allreduce among `devices` (by default all), in the order given.
+    """Plans a collective among `devices` (by default all), in the order given.
 
+    `collective` is "all_reduce", "reduce_scatter" or "all_gather".
     `algorithm` is "pairing" (one tree built in rounds), "forest" (the most bandwidth) or "auto" (whatever
-    is modelled to be quickest for `nbytes` a device; None means a large message). Where NVLink connects the
-    devices a forest uses it alone, unless `hybrid` adds PCIe.
+    is modelled to be quickest for a whole array of `nbytes`; None means a large one). Where NVLink connects
+    the devices a forest uses it alone, unless `hybrid` adds PCIe.
     """
     if nbytes is not None and whole_number(nbytes, "nbytes") < 0:
         raise InputError(f"nbytes is {nbytes}; give a size of 0 or more, or None for a large message")
-    *smaller, last = ladder(topology, devices, algorithm, hybrid)
+    *smaller, last = ladder(topology, devices, algorithm, hybrid, collective)
     for rung in smaller:
         if nbytes is not None and rung.max_nbytes is not None and nbytes <= rung.max_nbytes:
             return rung.plan
@@ -61,19 +60,53 @@ def plan(
 
 
 def ladder(
-    topology: Topology, devices: Iterable[int] | None = None, algorithm: str = "auto", hybrid: bool = False
+    topology: Topology,
+    devices: Iterable[int] | None = None,
+    algorithm: str = "auto",
+    hybrid: bool = False,
+    collective: str = "all_reduce",
 ) -> tuple[Rung, ...]:
     """The plan for each range of message sizes, ascending. All of them share one peer graph."""
+    return _ladders(topology, devices, algorithm, bool(hybrid), [known_collective(collective)])[collective]
+
+
+def ladders(
+    topology: Topology, devices: Iterable[int] | None = None, algorithm: str = "auto", hybrid: bool = False
+) -> dict[str, tuple[Rung, ...]]:
+    """The `ladder` of every collective, by its name. They too share one peer graph."""
+    return _ladders(topology, devices, algorithm, bool(hybrid), COLLECTIVES)
+
+
+def _ladders(
+    topology: Topology,
+    devices: Iterable[int] | None,
+    algorithm: str,
+    hybrid: bool,
+    wanted: Sequence[Collective],
+) -> dict[str, tuple[Rung, ...]]:
     if algorithm not in ALGORITHMS:
         raise InputError(f"unknown algorithm {algorithm!r}; choose one of {', '.join(ALGORITHMS)}")
     chosen = chosen_devices(topology, devices)
     if len(chosen) == 1:
-        name = "forest" if algorithm == "forest" else "pairing"
-        return (Rung(None, Plan(name, chosen, (Tree(chosen[0], 1.0, ()),), hybrid=bool(hybrid))),)
-    planner = Planner(Wires(topology), chosen, bool(hybrid))
-    if algorithm == "auto":
-        return planner.rungs()
-    return (Rung(None, planner.pairing() if algorithm == "pairing" else planner.forest()),)
+        alone = Plan("forest" if algorithm == "forest" else "pairing", chosen, (Tree(chosen[0], 1.0, ()),))
+        return {name: (Rung(None, replace(alone, hybrid=hybrid, collective=name)),) for name in wanted}
+    graph = PeerGraph(Wires(topology), chosen, hybrid)
+    planned = cache(lambda sharded: Planner(graph, sharded).ladder(algorithm))
+    return {
+        name: tuple(map(_backwards, planned(True)))
+        if name == "reduce_scatter"
+        else planned(name == "all_gather")
+        for name in wanted
+    }
+
+
+def _backwards(gather: Rung) -> Rung:
+    """A wire is as fast one way as the other, so an all-gather's trees are also the best reduce-scatter's."""
+    prices = sorted((entry.wire[::-1], entry.price) for entry in gather.plan.prices)
+    scatter = replace(
+        gather.plan, collective="reduce_scatter", prices=tuple(Price(*entry) for entry in prices)
+    )
+    return Rung(gather.max_nbytes, scatter)
 
 
 def whole_number(value: object, name: str) -> int:
@@ -97,103 +130,83 @@ def chosen_devices(topology: Topology, devices: Iterable[int] | None) -> tuple[i
 
 
 class Planner:
-    """The plans of two or more devices, on one peer graph and with one proof."""
+    """The plans of an allreduce or, if `sharded`, of an all-gather. They have one proof."""
 
-    def __init__(self, wires: Wires, devices: tuple[int, ...], hybrid: bool) -> None:
-        self._wires, self._devices, self._hybrid = wires, devices, hybrid
-        links = Links(wires, devices)
-        max_peers = len(devices) if wires.topology.nvswitch else MAX_PEERS
-        # Most forests need no pairing, so it is searched for only on demand.
-        self._pairing = cache(partial(pairing_tree, links, devices, max_peers))
-        graph = peer_graph(links, devices, self._pairing, max_peers)
-        self._kind = np.where(graph, links.kind, HOST)
-        pairs = ((devices[i], devices[j]) for i, j in np.argwhere(graph).tolist())
-        self._peers = tuple(sorted((a, b) for a, b in pairs if a < b))
-        self._slow_peers = {pair for pair in self._peers if _faster_by_host(wires, *pair)}
+    def __init__(self, graph: PeerGraph, sharded: bool = False) -> None:
+        self._graph, self._sharded = graph, sharded
 
     @cached_property
     def _forest(self) -> Forest:
-        kind = self._kind.copy()
-        for a, b in self._slow_peers:
-            i, j = self._devices.index(a), self._devices.index(b)
-            kind[i, j] = kind[j, i] = HOST
-        network = Network(self._wires, self._devices, kind, self._hybrid)
-        return best_forest(network, self._devices, self._pairing)
+        graph = self._graph
+        network = DirectedNetwork(graph.network) if self._sharded else graph.network
+        return best_forest(network, graph.devices, graph.pairing)
 
-    def _plan(self, algorithm: str, trees: tuple[Tree, ...]) -> Plan:
-        bare = Plan(algorithm, self._devices, trees, algorithm == "one-shot", self._peers, self._hybrid)
-        algbw_bytes_per_s = self._wires.algbw_bytes_per_s(bare)
+    def _plan(self, algorithm: str, trees: Iterable[Tree]) -> Plan:
+        graph, bound_bytes_per_s = self._graph, self._forest.bound_bytes_per_s
+        bare = Plan(
+            algorithm, graph.devices, tuple(trees), algorithm == "one-shot", graph.pairs, graph.hybrid
+        )
+        bare = replace(bare, collective="all_gather" if self._sharded else "all_reduce")
+        algbw_bytes_per_s = graph.wires.algbw_bytes_per_s(bare)
+        if bare.one_shot and algbw_bytes_per_s > bound_bytes_per_s * (1 + CHECK_TOLERANCE):
+            # One-shot also uses PCIe, so a bound on the NVLinks alone need not hold for it.
+            return replace(bare, algbw_bytes_per_s=algbw_bytes_per_s)
         return replace(
             bare,
             algbw_bytes_per_s=algbw_bytes_per_s,
             # Rounding can leave an optimal plan a hair above its bound.
-            bound_bytes_per_s=max(self._forest.bound_bytes_per_s, algbw_bytes_per_s),
+            bound_bytes_per_s=max(bound_bytes_per_s, algbw_bytes_per_s),
             prices=self._forest.prices,
         )
 
     def pairing(self) -> Plan:
-        return self._plan("pairing", (self._pairing(),))
+        tree, devices = self._graph.pairing(), self._graph.devices
+        if not self._sharded:
+            return self._plan("pairing", [tree])
+        spans = rooted_everywhere(span_of(tree, devices))
+        return self._plan("pairing", (span.tree(1 / len(devices), devices) for span in spans))
 
     def forest(self) -> Plan:
         return self._plan("forest", self._forest.trees)
 
     def one_shot(self) -> Plan:
-        root, *others = self._devices
-        edges = (Edge(root, child, VIAS[kind]) for child, kind in zip(others, self._kind[0, 1:], strict=True))
-        return self._plan("one-shot", (Tree(root, 1.0, tuple(edges)),))
+        devices = self._graph.devices
+        roots = devices if self._sharded else devices[:1]
+        stars = []
+        for root, kinds in zip(roots, self._graph.kind.tolist(), strict=False):
+            routes = zip(devices, kinds, strict=True)
+            edges = tuple(Edge(root, child, VIAS[kind]) for child, kind in routes if child != root)
+            stars.append(Tree(root, 1 / len(roots), edges))
+        return self._plan("one-shot", stars)
 
-    def rungs(self) -> tuple[Rung, ...]:
-        """The quickest plan at each size."""
+    def ladder(self, algorithm: str) -> tuple[Rung, ...]:
+        if algorithm == "auto":
+            return self._quickest()
+        return (Rung(None, self.pairing() if algorithm == "pairing" else self.forest()),)
+
+    def _pairing_may_win(self) -> bool:
+        # From most roots the pairing is deep, and all of its trees load the same wires.
+        if self._sharded:
+            return False
+        paired = (
+            sorted((edge.parent, edge.child)) for edge in self._graph.pairing().edges if edge.via != "host"
+        )
+        return self._graph.slow_pairs.isdisjoint(map(tuple, paired))
+
+    def _quickest(self) -> tuple[Rung, ...]:
+        wires = self._graph.wires
         plans = [self.forest()]
-        paired = (edge for edge in self._pairing().edges if edge.via != "host")
-        if not any(tuple(sorted((edge.parent, edge.child))) in self._slow_peers for edge in paired):
+        if self._pairing_may_win():
             plans.append(self.pairing())
-        if len(self._devices) <= ONE_SHOT_MAX_DEVICES:
+        if len(self._graph.devices) <= ONE_SHOT_MAX_DEVICES:
             plans.append(self.one_shot())
-        entrants = [_Entrant(plan, Timing(self._wires, plan)) for plan in plans]
+        entrants = [Entrant(plan, Timing(wires, plan)) for plan in plans]
         if self._forest.shallow:
             shallow = self._plan("forest", self._forest.shallow)
-            rungs = _race([*entrants, _Entrant(shallow, Timing(self._wires, shallow), _SHALLOW_HANDICAP)])
+            rungs = race([*entrants, Entrant(shallow, Timing(wires, shallow), _SHALLOW_HANDICAP)])
             if len({id(rung.plan) for rung in rungs}) == len(rungs):
                 return rungs
         # Two plans can trade places more than once. The smallest sizes and the largest matter most.
-        *smaller, last = _race(entrants)
+        *smaller, last = race(entrants)
         smaller = smaller[: MAX_RUNGS - 1]
         return (*(smaller[:-1] if smaller and smaller[-1].plan is last.plan else smaller), last)
-
-
-def _faster_by_host(wires: Wires, a: int, b: int) -> bool:
-    """Whether peer access was measured to be slower than the host route over the very same wires."""
-    pair = wires.topology.pair(a, b)
-    if pair.nvlinks or not pair.measured_peer_bytes_per_s or not pair.measured_host_bytes_per_s:
-        return False
-    slower = pair.measured_peer_bytes_per_s < _SLOW_PEER_RATIO * pair.measured_host_bytes_per_s
-    return slower and wires.route(a, b, "pcie") == wires.route(a, b, "host")
-
-
-class _Entrant(NamedTuple):
-    plan: Plan
-    timing: Timing
-    handicap: float = 1.0
-
-
-def _race(entrants: list[_Entrant]) -> tuple[Rung, ...]:
-    """The winner at each size, with each change of lead found to the byte."""
-
-    def seconds(number: int, sizes: Floats) -> Floats:
-        plan, timing, handicap = entrants[number]
-        # The tiny extra settles ties for the earlier plan, so that rounding makes no rung.
-        time_s = timing.seconds(sizes) * (handicap + number * TOLERANCE)
-        return np.where(sizes > ONE_SHOT_MAX_NBYTES, np.inf, time_s) if plan.one_shot else time_s
-
-    winners = np.argmin([seconds(number, _SIZES) for number in range(len(entrants))], axis=0)
-    rungs = []
-    for step in np.flatnonzero(np.diff(winners)).tolist():
-        before, after = winners[step : step + 2].tolist()
-        low, high = _SIZES[step : step + 2].tolist()
-        while high - low > 1:
-            sizes = np.linspace(low, high, min(high - low + 1, 257)).round()
-            first_lost = int(np.argmax(seconds(after, sizes) < seconds(before, sizes))) or 1
-            low, high = int(sizes[first_lost - 1]), int(sizes[first_lost])
-        rungs.append(Rung(low, entrants[before].plan))
-    return (*rungs, Rung(None, entrants[winners[-1]].plan))

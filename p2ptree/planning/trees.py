@@ -1,4 +1,4 @@
-"""A reduction tree, and the proof that it adds every input once."""
+"""A tree, and the proof that it joins every device to its root once."""
 
 import math
 from collections import Counter, defaultdict
@@ -12,7 +12,10 @@ CHECK_TOLERANCE = 1e-6
 
 
 class Edge(msgspec.Struct, frozen=True, omit_defaults=True):
-    """The child's partial sum travels up to the parent, and the result comes back the same way."""
+    """The child's partial sum travels up to the parent, and the result comes back the same way.
+
+    A reduce-scatter makes only the first of these trips, and an all-gather only the second.
+    """
 
     parent: int
     child: int
@@ -21,7 +24,7 @@ class Edge(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Tree(msgspec.Struct, frozen=True):
-    """Sums `share` of the array. A device adds its own input, then its children in the order of `edges`."""
+    """Carries `share` of the array. A device adds its own input, then its children in `edges`' order."""
 
     root: int
     share: float
@@ -32,12 +35,12 @@ class Flaw(Exception):
     """What is wrong, as a clause."""
 
 
-def check_tree(tree: Tree, name: str, devices: set[int], peers: set[tuple[int, int]]) -> None:
-    """Raises Flaw, which calls the tree `name`."""
+def check_tree(tree: Tree, name: str, devices: set[int], peers: set[tuple[int, int]], sums: bool) -> None:
+    """Raises Flaw, which calls the tree `name` and says what it fails to sum, or else to deliver."""
     if not 0 < tree.share <= 1 + CHECK_TOLERANCE:
         raise Flaw(f"{name} has a share of {tree.share}, which is not above 0 and at most 1")
     _check_edges(tree, name, devices, peers)
-    _check_contributions(tree, name, devices)
+    _check_reach(tree, name, devices, "adds the input of" if sums else "reaches")
     _check_rounds(tree, name)
 
 
@@ -54,7 +57,7 @@ def _check_edges(tree: Tree, name: str, devices: set[int], peers: set[tuple[int,
             raise Flaw(f"{name} joins {a} and {b} by {edge.via}, but they are not among its peers")
 
 
-def _check_contributions(tree: Tree, name: str, devices: set[int]) -> None:
+def _check_reach(tree: Tree, name: str, devices: set[int], verb: str) -> None:
     """Follows each input towards the root. The result comes back down the very same edges."""
     below = defaultdict(list)
     for edge in tree.edges:
@@ -64,11 +67,11 @@ def _check_contributions(tree: Tree, name: str, devices: set[int]) -> None:
     while on_the_way:
         device = on_the_way.pop()
         if device in arrived:
-            raise Flaw(f"{name} adds the input of device {device} more than once")
+            raise Flaw(f"{name} {verb} device {device} more than once")
         arrived.add(device)
         on_the_way += below[device]
     if arrived != devices:
-        raise Flaw(f"{name} never adds the input of device {min(devices - arrived)}")
+        raise Flaw(f"{name} never {verb} device {min(devices - arrived)}")
 
 
 def _check_rounds(tree: Tree, name: str) -> None:

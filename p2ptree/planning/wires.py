@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import combinations, pairwise, permutations
 from typing import NamedTuple
 
-from p2ptree.planning.model import Plan
+from p2ptree.planning.model import Plan, is_sharded, part_count
 from p2ptree.planning.trees import Via
 from p2ptree.topology import Topology
 
@@ -20,9 +20,12 @@ class Wire(NamedTuple):
     source: str
     target: str
 
+    def reversed(self) -> "Wire":
+        return Wire(self.target, self.source)
+
     def undirected(self) -> "Wire":
         """The one name that both directions share."""
-        return self if self.source < self.target else Wire(self.target, self.source)
+        return self if self.source < self.target else self.reversed()
 
 
 class Wires:
@@ -98,22 +101,26 @@ class Wires:
         return f"the uplink of the PCIe switch above {owners}"
 
     def transfers(self, plan: Plan) -> Iterator[tuple[int, int, Via, float]]:
-        """Each transfer of an allreduce: source, target, route, and size in multiples of the message."""
+        """Each transfer of the plan: source, target, route, and size in multiples of the whole array."""
         if plan.one_shot:
-            peers = set(plan.peers)
+            peers, size = set(plan.peers), ONE_SHOT_OVERHEAD / part_count(plan)
             for a, b in permutations(plan.devices, 2):
-                yield a, b, self.direct_via(a, b, (min(a, b), max(a, b)) in peers), ONE_SHOT_OVERHEAD
+                yield a, b, self.direct_via(a, b, (min(a, b), max(a, b)) in peers), size
             return
         shares: dict[tuple[int, int, Via], float] = defaultdict(float)
+        sharded = is_sharded(plan)
         for tree in plan.trees:
             for edge in tree.edges:
-                shares[min(edge.parent, edge.child), max(edge.parent, edge.child), edge.via] += tree.share
+                a, b = edge.parent, edge.child
+                shares[(a, b, edge.via) if sharded or a < b else (b, a, edge.via)] += tree.share
         for (a, b, via), share in shares.items():
-            yield a, b, via, share
-            yield b, a, via, share
+            if plan.collective != "reduce_scatter":
+                yield a, b, via, share
+            if plan.collective != "all_gather":
+                yield b, a, via, share
 
     def loads(self, plan: Plan) -> dict[Wire, float]:
-        """What an allreduce puts on each wire that it uses, in multiples of the message."""
+        """What the plan puts on each wire that it uses, in multiples of the whole array."""
         loads: dict[Wire, float] = defaultdict(float)
         for a, b, via, size in self.transfers(plan):
             for wire in self.route(a, b, via):
@@ -125,14 +132,18 @@ class Wires:
         return min((self.capacity[wire] / load for wire, load in self.loads(plan).items()), default=0.0)
 
     def limits(self, plan: Plan) -> list[Wire]:
-        """Every wire that the plan fills, each named once."""
-        busy = {wire.undirected(): load / self.capacity[wire] for wire, load in self.loads(plan).items()}
+        """Every wire that the plan fills. An allreduce fills both directions, and they get one name."""
+        busy = {_named(plan, wire): load / self.capacity[wire] for wire, load in self.loads(plan).items()}
         busiest = max(busy.values(), default=0.0)
         return sorted(wire for wire in busy if busy[wire] >= busiest * (1 - 1e-6))
 
     def limit(self, plan: Plan) -> Wire | None:
         """The busiest wire; None for one device. Among equals, the one that the plan's proof blames most."""
-        blame = {Wire(*p.wire).undirected(): p.price for p in plan.prices}
+        blame = {_named(plan, Wire(*p.wire)): p.price for p in plan.prices}
         return max(
             self.limits(plan), key=lambda wire: blame.get(wire, 0.0) * self.capacity[wire], default=None
         )
+
+
+def _named(plan: Plan, wire: Wire) -> Wire:
+    return wire if is_sharded(plan) else wire.undirected()

@@ -75,7 +75,7 @@ def test_a_plan_for_another_machine_is_refused(saved, name, message):
         (b"[" * 100_000, "not a plan"),
         ([1, 2], "format is None"),
         (DGX.to_dict(), "format is 'p2ptree-topology'"),
-        ({**MINIMAL, "version": 2}, "version 2"),
+        ({**MINIMAL, "version": 3}, "version 3"),
         ({**MINIMAL, "devices": [0, "1"]}, r"Expected `int`.*devices\[1\]"),
         ({**MINIMAL, "devices": [0, 1, 2]}, "never adds the input of device 2"),
         ({**MINIMAL, "trees": MINIMAL["trees"] * 2}, "add up to 2"),
