@@ -50,6 +50,14 @@ Algorithm = Annotated[
     ),
 ]
 Hybrid = Annotated[bool, typer.Option("--hybrid", help="Let a forest use PCIe beside NVLink.")]
+Collective = Annotated[
+    str,
+    typer.Option(
+        "--collective",
+        metavar="NAME",
+        help="all_reduce, reduce_scatter or all_gather. Sizes and bandwidths count the whole array.",
+    ),
+]
 Engine = Annotated[
     str,
     typer.Option(

@@ -16,21 +16,23 @@ def plan(
     algorithm: options.Algorithm = "auto",
     size: Annotated[
         str | None,
-        typer.Option("--size", metavar="64M", help="The bytes on each GPU. By default, a large message."),
+        typer.Option("--size", metavar="64M", help="The bytes of the whole array. By default, a large one."),
     ] = None,
     hybrid: options.Hybrid = False,
+    collective: options.Collective = "all_reduce",
     output: Annotated[
         str | None,
         typer.Option("--output", metavar="FILE.json", help="Also save the plan, for p2ptree.load_plan."),
     ] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Plan an allreduce, and predict its time and its limit.
+    """Plan a collective, and predict its time and its limit.
 
     \b
     Examples:
       p2ptree plan dgx1-v100 --devices 0,1,4 --size 64M
       p2ptree plan caffe-4gpu --devices 0,1,2 --algorithm pairing
+      p2ptree plan dgx1-v100 --collective all_gather
       p2ptree plan dgx1-v100 --hybrid --output plan.json
     """
     from p2ptree.report import files
@@ -41,7 +43,7 @@ def plan(
     if output is not None:
         files.check_destination(output, (".json",), sources or ())
     machine = options.read_machine(sources, gpu, p2p_level)
-    answer = forecast(machine, options.parse_devices(devices), algorithm, nbytes, hybrid)
+    answer = forecast(machine, options.parse_devices(devices), algorithm, nbytes, hybrid, collective)
     if output is not None:
         files.save_json(output, answer.to_dict())
         tell(f"Saved {output}")

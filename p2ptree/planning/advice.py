@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import combinations
 
 import numpy as np
 
 from p2ptree.planning.links import components
+from p2ptree.planning.model import is_sharded
 from p2ptree.planning.picking import pick
 from p2ptree.planning.planner import chosen_devices, plan
 from p2ptree.planning.wires import Wire, Wires
@@ -22,10 +24,14 @@ _MAX_PAIRS_TRIED = 6
 
 
 def advise(
-    topology: Topology, devices: Iterable[int] | None = None, algorithm: str = "auto", hybrid: bool = False
+    topology: Topology,
+    devices: Iterable[int] | None = None,
+    algorithm: str = "auto",
+    hybrid: bool = False,
+    collective: str = "all_reduce",
 ) -> list[str]:
-    """Changes that would speed up a large allreduce, with their modelled gains."""
-    advisor = _Advisor(topology, chosen_devices(topology, devices), algorithm, hybrid)
+    """Changes that would speed up the collective on a large array, with their modelled gains."""
+    advisor = _Advisor(topology, chosen_devices(topology, devices), algorithm, hybrid, collective)
     if len(advisor.devices) == 1:
         return []
     topics = (advisor.fewer_gpus, advisor.other_gpus, advisor.peer_access, advisor.other_options)
@@ -33,13 +39,17 @@ def advise(
 
 
 class _Advisor:
-    def __init__(self, topology: Topology, devices: tuple[int, ...], algorithm: str, hybrid: bool) -> None:
+    def __init__(
+        self, topology: Topology, devices: tuple[int, ...], algorithm: str, hybrid: bool, collective: str
+    ) -> None:
         self.topology, self.devices, self.algorithm, self.hybrid = topology, devices, algorithm, hybrid
-        self.plan = plan(topology, devices, algorithm, hybrid=hybrid)
+        self._plan = partial(plan, algorithm=algorithm, hybrid=hybrid, collective=collective)
+        self.plan = self._plan(topology, devices)
+        self._verb = "gather" if collective == "all_gather" else "reduce"
         self.pairs = [topology.pair(a, b) for a, b in combinations(sorted(devices), 2)]
 
     def _gain(self, topology: Topology, devices: Iterable[int]) -> float:
-        changed = plan(topology, devices, self.algorithm, hybrid=self.hybrid)
+        changed = self._plan(topology, devices)
         return changed.algbw_bytes_per_s / self.plan.algbw_bytes_per_s
 
     def _largest_island(self, joins: Callable[[Pair], bool]) -> list[int]:
@@ -58,7 +68,7 @@ class _Advisor:
         rest = set(devices) - set(island)
         yield island, f"{_have(rest)} no NVLink" + (f" to {_listed(island)}" if rest & linked else "")
         # A cause is named only if the plan does fill such a wire.
-        full = Wires(topology).limits(self.plan)
+        full = {wire.undirected() for wire in Wires(topology).limits(self.plan)}
         cpu = {device: topology.gpu(device).above[0] for device in devices}
         if any(set(wire) <= set(cpu.values()) for wire in full):
             island = self._largest_island(lambda pair: cpu[pair.a] == cpu[pair.b])
@@ -87,9 +97,9 @@ class _Advisor:
                 continue
             seen.append(part)
             gain = self._gain(self.topology, part)
-            # Each of n GPUs moves 2(n-1)/n of the array, so a smaller set is a little faster on any wiring.
+            # What each of n GPUs moves goes as (n-1)/n, so a smaller set is a little faster on any wiring.
             if gain >= _WORTH_LEAVING_OUT * (1 - 1 / count) / (1 - 1 / len(part)):
-                yield f"{cause}: {_listed(part)} alone reduce {gain:.1f} times as fast."
+                yield f"{cause}: {_listed(part)} alone {self._verb} {gain:.1f} times as fast."
                 explained = True
         if count == 3 and not explained:
             gains = {pair: self._gain(self.topology, pair) for pair in combinations(sorted(self.devices), 2)}
@@ -97,14 +107,15 @@ class _Advisor:
             if gains[pair] >= _WORTH_LEAVING_OUT:
                 yield (
                     "Three GPUs put twice as much on the wires as two do: "
-                    f"{_listed(pair)} alone reduce {gains[pair]:.1f} times as fast."
+                    f"{_listed(pair)} alone {self._verb} {gains[pair]:.1f} times as fast."
                 )
 
     def other_gpus(self) -> Iterator[str]:
         if 1 < math.comb(len(self.topology.devices), len(self.devices)) <= _MAX_SETS_SEARCHED:
             best = pick(self.topology, len(self.devices), top=1)[0].devices
             if (gain := self._gain(self.topology, best)) >= _WORTH_SAYING:
-                yield f"On GPUs {_listed(best)}, the best {len(best)} of this machine: {_percent(gain)}."
+                ranked = "for an allreduce" if is_sharded(self.plan) else "of this machine"
+                yield f"On GPUs {_listed(best)}, the best {len(best)} {ranked}: {_percent(gain)}."
 
     def peer_access(self) -> Iterator[str]:
         # Between other pairs, peer stores would cross the very wires that the host route crosses.
@@ -132,11 +143,11 @@ class _Advisor:
     def other_options(self) -> Iterator[str]:
         forest = self.plan
         if self.algorithm == "pairing":
-            forest = plan(self.topology, self.devices, "forest", hybrid=self.hybrid)
+            forest = self._plan(self.topology, self.devices, algorithm="forest")
             if (gain := forest.algbw_bytes_per_s / self.plan.algbw_bytes_per_s) >= _WORTH_SAYING:
                 yield f"With a forest in place of one tree (--algorithm forest): {_percent(gain)}."
         elif not self.hybrid and {edge.via for tree in forest.trees for edge in tree.edges} == {"nvlink"}:
-            hybrid = plan(self.topology, self.devices, "forest", hybrid=True)
+            hybrid = self._plan(self.topology, self.devices, algorithm="forest", hybrid=True)
             if (gain := hybrid.algbw_bytes_per_s / forest.algbw_bytes_per_s) >= _WORTH_SAYING:
                 yield f"With PCIe beside NVLink (--hybrid): {_percent(gain)}, if nothing else needs PCIe."
 

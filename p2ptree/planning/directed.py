@@ -13,6 +13,8 @@ from p2ptree.planning.spans import Span, rooted_everywhere
 class DirectedNetwork(Network):
     """The same routes as `both_ways`, with a wire for each direction. Data flows from parent to child."""
 
+    directed = True
+
     def __init__(self, both_ways: Network) -> None:
         self.count = self.parts = both_ways.count
         self.kind, self.usable = both_ways.kind, both_ways.usable
@@ -27,7 +29,7 @@ class DirectedNetwork(Network):
         return rooted_everywhere(span)
 
     def cheapest(self, prices: Floats, roots: Sequence[int], fan_out_cost: float = 0.0) -> list[Span]:
-        """A minimum arborescence from every device, since a bound needs them all."""
+        """A minimum arborescence from every device, since a bound needs them all. `roots` only vary ties."""
         by_choice = self.edge_prices(prices)
         kind = np.where(by_choice[1] < by_choice[0], HOST, self.kind)
         # A whole tree's kinds weigh less than one unit of price, so they only break ties.

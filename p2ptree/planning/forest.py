@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from p2ptree.planning.links import Floats
-from p2ptree.planning.model import Price
+from p2ptree.planning.links import Bools, Floats
+from p2ptree.planning.model import MAX_TREES, Price
 from p2ptree.planning.network import Network, whole_prices
 from p2ptree.planning.packing import TOLERANCE, Packing
 from p2ptree.planning.spans import Span, span_of
@@ -26,7 +26,13 @@ _WORK_BUDGET = 150_000_000
 _MAX_STEPS = 200
 _MAX_SEED_ROOTS = 16
 _ROOTS_A_STEP = 4
+# An all-gather's step grows a tree from every root, and this many of them cost as much as one spanning tree.
+_ARBORESCENCES_A_TREE = 8
 _FAN_OUT_COST = 1.0
+# Prices cut down to this many levels have many ties, which go to shallow trees.
+_COARSE_LEVELS = 2
+# A wire this many times dearer than its speed warrants is used only where there is no other way.
+_SHUNNED = 1000
 # Dual prices swing between extremes. Mixing in the best so far reaches the optimum in fewer steps.
 _SMOOTHING = 0.5
 
@@ -81,7 +87,7 @@ def best_forest(network: Network, devices: Sequence[int], pairing: Callable[[], 
     if (star_load := network.star_load()) is not None:
         busy = star_load / network.capacity
         stars_bytes_per_s = 1 / busy.max()
-        proof.try_prices((busy >= busy.max() * (1 - TOLERANCE)) / network.capacity, [0])
+        proof.try_prices(_busiest(busy) / network.capacity, [0])
         if proof.is_met_by(stars_bytes_per_s):
             return stars()
 
@@ -92,15 +98,18 @@ def best_forest(network: Network, devices: Sequence[int], pairing: Callable[[], 
     packing.add(network.cheapest(np.zeros_like(network.capacity), seed_roots))
     packing.solve()
     shallow = packing.shares()
+    if network.directed:
+        # Trees on the wires that the shallow ones leave spare. The two sets alone are often optimal.
+        busy = sum(network.load(span) * share for span, share in shallow) / network.capacity
+        packing.add(network.cheapest(whole_prices((1 + _SHUNNED * _busiest(busy)) / network.capacity), [0]))
     packing.add(proof.try_prices(1 / network.capacity, seed_roots, _FAN_OUT_COST))
     if not proof.prices.any():
         # Speeds so far apart that a whole tree's price rounds to 0. Equal prices always prove something.
         proof.try_prices(np.ones_like(network.capacity), [0])
     if stars_bytes_per_s and count > seed_count:
         packing.add(map(network.star, range(count)))
-    _generate(
-        packing, proof, count, steps=min(_MAX_STEPS, max(2, affordable // max(_ROOTS_A_STEP, network.parts)))
-    )
+    step_cost = max(_ROOTS_A_STEP, network.parts // _ARBORESCENCES_A_TREE)
+    _generate(network, packing, proof, steps=min(_MAX_STEPS, max(2, affordable // step_cost)))
     if not proof.is_met_by(packing.bytes_per_s):
         # Out of steps. A chain loads every wire lightly, and the GPUs' own links give a quick bound.
         packing.add(network.for_each_part(span_of(pairing(), devices)))
@@ -110,7 +119,8 @@ def best_forest(network: Network, devices: Sequence[int], pairing: Callable[[], 
     if stars_bytes_per_s > packing.bytes_per_s * (1 - TOLERANCE):
         return stars()
     packing.add(network.cheapest(proof.prices, seed_roots))
-    packing.simplify(max_trees=2 * count)
+    # A directed tree needs half the lanes and scratch of one that runs both ways.
+    packing.simplify(aim=2 * count, limit=min((8 if network.directed else 4) * count, MAX_TREES))
     best, shallow_trees = (
         tuple(
             sorted(
@@ -122,8 +132,14 @@ def best_forest(network: Network, devices: Sequence[int], pairing: Callable[[], 
     return proof.conclude(best, shallow_trees)
 
 
-def _generate(packing: Packing, proof: _Proof, count: int, steps: int) -> None:
+def _busiest(busy: Floats) -> Bools:
+    busiest: Bools = busy >= busy.max() * (1 - TOLERANCE)
+    return busiest
+
+
+def _generate(network: Network, packing: Packing, proof: _Proof, steps: int) -> None:
     """Adds trees until the packing meets the bound, no tree helps, or the steps run out."""
+    count = network.count
     per_step = min(count, _ROOTS_A_STEP)
     smoothing = _SMOOTHING
     for step in range(steps):
@@ -132,7 +148,10 @@ def _generate(packing: Packing, proof: _Proof, count: int, steps: int) -> None:
         duals = packing.prices
         steady = proof.prices * (packing.capacity @ duals) / (packing.capacity @ proof.prices)
         roots = [(step + i * count // per_step) % count for i in range(per_step)]
-        spans = proof.try_prices(smoothing * steady + (1 - smoothing) * duals, roots, _FAN_OUT_COST)
+        prices = smoothing * steady + (1 - smoothing) * duals
+        spans = proof.try_prices(prices, roots, _FAN_OUT_COST)
+        if network.directed and prices.any():
+            spans += network.cheapest(np.round(prices / prices.max() * _COARSE_LEVELS), roots)
         helpful = packing.add(spans)
         if not helpful and not smoothing:
             return

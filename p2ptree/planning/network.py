@@ -20,6 +20,8 @@ class Network:
     always take the NVLink. So only an NVLink pair has a second route worth having, and that is the host.
     """
 
+    directed = False
+
     def __init__(self, wires: Wires, devices: Sequence[int], kind: Ints, hybrid: bool) -> None:
         self.count = len(devices)
         # The array's equal parts, each with trees of its own.

@@ -97,13 +97,11 @@ class Packing:
         return rates if self._part_rates(rates).all() else None
 
     def _part_rates(self, rates: Floats) -> Floats:
-        parts = self._parts[: len(rates)]
-        return np.bincount(parts, rates, self._network.parts).astype(np.float64)
+        parts = np.array(self._parts[: len(rates)])
+        return np.array([rates[parts == part].sum() for part in range(self._network.parts)])
 
     def _fractions(self) -> Floats:
         """How much of its own part each tree takes."""
-        if self._network.parts == 1:
-            return self._rates / float(self._rates.sum())
         return self._rates / self._part_rates(self._rates)[self._parts[: len(self._rates)]]
 
     def solve(self) -> bool:
@@ -133,8 +131,11 @@ class Packing:
         self._rates = rates * allowed
         return True
 
-    def simplify(self, max_trees: int) -> None:
-        """Moves to shallower, then fewer trees at no loss; then drops slivers, and aims for `max_trees`."""
+    def simplify(self, aim: int, limit: int) -> None:
+        """Moves to shallower, then fewer trees at no loss; then drops slivers.
+
+        It gives up a little bandwidth to get down to `aim` trees, and any to get down to `limit`.
+        """
         if not self.solve():
             return
         total = self._rates.sum() * (1 - TOLERANCE / 100)
@@ -145,19 +146,19 @@ class Packing:
         self._concentrate(np.where(depths <= depth, 1 + depths / 100, np.inf), total)
         # Win back the slack that `total` left for rounding.
         self._keeps(self._rates > 0, total)
-        while self._drop_one(max_trees, total * (1 - _THINNING_LOSS)):
+        while self._drop_one(aim, limit, total * (1 - _THINNING_LOSS)):
             pass
 
-    def _drop_one(self, max_trees: int, least_total: float) -> bool:
+    def _drop_one(self, aim: int, limit: int, least_total: float) -> bool:
         used = np.flatnonzero(self._rates)
         smallest = used[np.argsort(self._rates[used], kind="stable")[:_DROPS_TRIED]]
         share = self._fractions()[smallest[0]]
-        if share < MIN_SHARE or len(used) > 2 * max_trees:
+        if share < MIN_SHARE or len(used) > limit:
             self._rates[smallest[0]] = 0
             self._keeps(self._rates > 0, 0.0)
             return True
         columns = np.arange(len(self._rates))
-        return (len(used) > max_trees or share < _SMALL_SHARE) and any(
+        return (len(used) > aim or share < _SMALL_SHARE) and any(
             self._keeps((self._rates > 0) & (columns != column), least_total) for column in smallest
         )
 

@@ -100,6 +100,17 @@ class Wires:
         owners = f"GPU{'s' if len(below) > 1 else ''} {','.join(map(str, below))}"
         return f"the uplink of the PCIe switch above {owners}"
 
+    def direction(self, wire: Wire) -> str:
+        """Which way the wire runs, in words that can follow `describe`'s."""
+        if wire.target in self._gpu_at:
+            return f"towards GPU {self._gpu_at[wire.target]}"
+        if wire.source in self._gpu_at:
+            return f"away from GPU {self._gpu_at[wire.source]}"
+        if all(node in self._cpus for node in wire):
+            return f"towards {wire.target}"
+        down = any(wire in pairwise(path) for path in self._path.values())
+        return "towards the GPUs" if down else "towards the CPU"
+
     def transfers(self, plan: Plan) -> Iterator[tuple[int, int, Via, float]]:
         """Each transfer of the plan: source, target, route, and size in multiples of the whole array."""
         if plan.one_shot:

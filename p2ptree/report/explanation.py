@@ -1,11 +1,12 @@
 """A plan in plain words: its rounds, why pairs fall back, how fast it is, and what limits it."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
 from p2ptree.planning import Edge, Plan, Tree
+from p2ptree.planning.model import is_sharded
 from p2ptree.planning.wires import Wire, Wires
 from p2ptree.report import words
 from p2ptree.report.findings import is_assumed
@@ -55,20 +56,20 @@ def is_star(tree: Tree) -> bool:
     return len({(edge.parent, edge.via) for edge in tree.edges}) == 1
 
 
-def edges_text(tree: Tree) -> str:
+def edges_text(tree: Tree, arrow: str = "<-") -> str:
     if len(tree.edges) > 3 and is_star(tree):
-        return f"{tree.root}<-all others by {words.ROUTES[tree.edges[0].via]}"
+        return f"{tree.root}{arrow}all others by {words.ROUTES[tree.edges[0].via]}"
     listed = len(tree.edges) <= _MOST_EDGES_LISTED
     return "; ".join(
-        f"{_arrows(edges) if listed else words.counted(len(edges), 'edge')} by {name}"
+        f"{_arrows(edges, arrow) if listed else words.counted(len(edges), 'edge')} by {name}"
         for via, name in words.ROUTES.items()
         if (edges := [edge for edge in tree.edges if edge.via == via])
     )
 
 
-def _arrows(edges: Iterable[Edge]) -> str:
-    """As in "0<-1, 2<-3": each child's sum goes to its parent."""
-    return ", ".join(f"{edge.parent}<-{edge.child}" for edge in edges)
+def _arrows(edges: Iterable[Edge], arrow: str = "<-") -> str:
+    """As in "0<-1, 2<-3", with each parent first."""
+    return ", ".join(f"{edge.parent}{arrow}{edge.child}" for edge in edges)
 
 
 def shape(plan: Plan) -> str:
@@ -77,6 +78,8 @@ def shape(plan: Plan) -> str:
         return "one GPU alone"
     if plan.one_shot:
         return "one-shot"
+    if plan.algorithm == "pairing" and is_sharded(plan):
+        return "the pairing's tree, rooted at each GPU"
     if plan.algorithm == "pairing":
         return f"pairing in {words.counted(len(rounds(plan)), 'round')}"
     return f"forest of {len(plan.trees)} trees" if len(plan.trees) > 1 else "one tree"
@@ -84,11 +87,13 @@ def shape(plan: Plan) -> str:
 
 def bandwidth(topology: Topology, plan: Plan) -> str:
     """The plan's bandwidth, against the bound that its proof gives."""
-    count = len(plan.devices)
-    if count == 1:
-        return "One GPU has nothing to reduce with, so no data moves."
+    if len(plan.devices) == 1:
+        nothing = "gather from" if plan.collective == "all_gather" else "reduce with"
+        return f"One GPU has nothing to {nothing}, so no data moves."
     algbw, bound = plan.algbw_bytes_per_s, plan.bound_bytes_per_s
-    text = f"Bandwidth {words.rate(algbw)} (bus bandwidth {words.rate(algbw * 2 * (count - 1) / count)})"
+    text = f"Bandwidth {_rates(plan)}"
+    if not bound:
+        return f"{text}."
     by_nvlink = all(edge.via == "nvlink" for tree in plan.trees for edge in tree.edges) and not plan.hybrid
     forest = f"forest on these {'NVLinks' if by_nvlink else 'wires'}"
     if len(plan.peers) < sum(pair.p2p for pair in topology.pairs):
@@ -99,8 +104,24 @@ def bandwidth(topology: Topology, plan: Plan) -> str:
     return f"{text}: {part} of the {words.rate(bound)} that no {forest} can exceed."
 
 
+def sharded_bandwidth(plans: Sequence[Plan]) -> str:
+    """For a reduce-scatter and an all-gather, which are equally fast. Empty for one device."""
+    plan = plans[0]
+    if len(plan.devices) == 1:
+        return ""
+    names = words.capitalised(words.joined([words.COLLECTIVES[each.collective] for each in plans]))
+    return f"{names}, on forests of their own: {_rates(plan)} each."
+
+
+def _rates(plan: Plan) -> str:
+    """Bus bandwidth is counted as nccl-tests counts it."""
+    count, trips = len(plan.devices), 1 if is_sharded(plan) else 2
+    busbw = plan.algbw_bytes_per_s * trips * (count - 1) / count
+    return f"{words.rate(plan.algbw_bytes_per_s)} (bus bandwidth {words.rate(busbw)})"
+
+
 def busy_fractions(wires: Wires, plan: Plan) -> dict[Wire, float]:
-    """For each wire that is used, the fraction of a large allreduce for which it is busy."""
+    """For each wire that is used, the fraction of a large call for which it is busy."""
     loads = wires.loads(plan)
     return {wire: load * plan.algbw_bytes_per_s / wires.capacity[wire] for wire, load in loads.items()}
 
@@ -110,19 +131,20 @@ def limit(wires: Wires, plan: Plan) -> str:
     wire = wires.limit(plan)
     if wire is None:
         return ""
-    load = wires.loads(plan)[wire]
+    loads = wires.loads(plan)
+    load = loads[wire]
     carried = (
         "the whole array"
         if round(load, 2) == 1
         else f"{round(load, 2 if load >= 0.1 else 4):g} times the array"
     )
+    full = {each for each, busy in busy_fractions(wires, plan).items() if busy >= FULL}
+    both_ways = round(loads.get(wire.reversed(), 0.0) / load, 2) == 1
     text = (
         f"The limit is {wires.describe(wire)} ({words.rate(wires.capacity[wire])}), "
-        f"which carries {carried} each way."
+        f"which carries {carried} {'each way' if both_ways else wires.direction(wire)}."
     )
-    others = (
-        len({each.undirected() for each, busy in busy_fractions(wires, plan).items() if busy >= FULL}) - 1
-    )
+    others = len({each.undirected() for each in full}) - 1
     return f"{text} {words.counted(others, 'other wire is', 'other wires are')} as busy." if others else text
 
 

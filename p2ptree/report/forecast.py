@@ -54,8 +54,9 @@ def forecast(
     algorithm: str = "auto",
     nbytes: int | None = None,
     hybrid: bool = False,
+    collective: str = "all_reduce",
 ) -> Forecast:
-    rungs = ladder(machine, devices, algorithm, hybrid)
+    rungs = ladder(machine, devices, algorithm, hybrid, collective)
     plan = rungs[-1].plan if nbytes is None else _plan_for(rungs, nbytes)
     topology = machine.subset(plan.devices)
     wires = Wires(machine)
@@ -64,7 +65,7 @@ def forecast(
     for size in sizes:
         chosen = _plan_for(rungs, size)
         predictions.append(Prediction(size, predict_s(machine, chosen, size), chosen))
-    advice = advise(machine, plan.devices, algorithm, hybrid)
+    advice = advise(machine, plan.devices, algorithm, hybrid, collective)
     return Forecast(topology, wires, plan, nbytes, tuple(predictions), tuple(advice))
 
 

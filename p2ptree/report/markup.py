@@ -46,6 +46,7 @@ def svg(summary: Summary) -> str:
     poster.write("heading", f"Best plan for a large array: {explanation.shape(best.plan)}")
     poster.write("body", explanation.bandwidth(summary.topology, best.plan))
     poster.write("body", explanation.limit(best.wires, best.plan))
+    poster.write("body", explanation.sharded_bandwidth(summary.sharded))
     if view.sketches:
         _add_trees(poster, summary)
     if remarks := summary.remarks():

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from p2ptree.planning import Plan, plan
+from p2ptree.planning import Plan, ladders, plan
+from p2ptree.planning.model import is_sharded
 from p2ptree.report.explanation import fallbacks
 from p2ptree.report.findings import Finding, findings
 from p2ptree.report.forecast import Forecast, forecast
@@ -18,6 +19,7 @@ class Summary:
     topology: Topology  # only the chosen GPUs
     pairing: Plan
     best: Forecast
+    sharded: tuple[Plan, ...]  # the best reduce-scatter and all-gather of a large array
     findings: tuple[Finding, ...]
 
     def faults(self) -> list[Finding]:
@@ -39,6 +41,13 @@ class Summary:
             **self.topology.to_dict(),
             "pairing": self.pairing.to_dict(),
             "plan": self.best.to_dict(),
+            "collectives": {
+                each.collective: {
+                    "algbw_bytes_per_s": each.algbw_bytes_per_s,
+                    "bound_bytes_per_s": each.bound_bytes_per_s,
+                }
+                for each in (self.best.plan, *self.sharded)
+            },
             "findings": [finding._asdict() for finding in self.findings],
         }
 
@@ -48,10 +57,12 @@ def summarise(
 ) -> Summary:
     """`sources` name the machine and go into commands to paste; with none, it is this machine."""
     best = forecast(machine, devices)
+    forests = (rungs[-1].plan for rungs in ladders(machine, devices, "forest").values())
     return Summary(
         heading(machine, best.topology, sources),
         best.topology,
         plan(machine, devices, "pairing"),
         best,
+        tuple(filter(is_sharded, forests)),
         tuple(findings(best.topology, sources)),
     )

@@ -1,8 +1,10 @@
 """The report and the plan as plain text, fit to paste into a bug thread."""
 
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from p2ptree.planning import Plan
+from p2ptree.planning.model import is_sharded
 from p2ptree.planning.wires import Wires
 from p2ptree.report import explanation, wiring, words
 from p2ptree.report.findings import Finding, findings
@@ -13,6 +15,35 @@ from p2ptree.report.terminal import INDENT, definitions, document, paragraph, ta
 from p2ptree.topology import Topology
 
 _MOST_TREES_LISTED = 16
+
+
+class _Flow(NamedTuple):
+    """How a collective's data moves, in words. `one_shot` may name the GPUs' {order}."""
+
+    arrow: str
+    key: str
+    one_shot: str
+
+
+_FLOWS = {
+    "all_reduce": _Flow(
+        "<-",
+        "a<-b: b is summed into a. The result goes back the same way.",
+        "Every GPU sends its array to every other, and each adds them all in the order {order}: "
+        "one trip in place of two.",
+    ),
+    "reduce_scatter": _Flow(
+        "<-",
+        "a<-b: b is summed into a. Each root keeps the sum of its own part.",
+        "Every GPU sends each other GPU that one's part of the array. Each starts from its own input, and "
+        "adds the others' in the order {order}.",
+    ),
+    "all_gather": _Flow(
+        "->",
+        "a->b: a sends to b. Each root starts with its own part.",
+        "Every GPU sends its part of the array straight to every other.",
+    ),
+}
 
 
 def report_text(summary: Summary, width: int = 100) -> str:
@@ -26,6 +57,7 @@ def report_text(summary: Summary, width: int = 100) -> str:
         answers = paragraph(
             f"Bandwidth {words.rate(best.plan.algbw_bytes_per_s)}, as for the pairing above.", width
         )
+    answers += paragraph(explanation.sharded_bandwidth(summary.sharded), width)
     return document(
         heading_lines(summary.heading, width),
         finding_lines(faults, width),
@@ -43,18 +75,17 @@ def report_text(summary: Summary, width: int = 100) -> str:
 def plan_text(forecast: Forecast, sources: Sequence[str], width: int = 100) -> str:
     topology, plan = forecast.topology, forecast.plan
     array = "a large array" if forecast.nbytes is None else words.size(forecast.nbytes)
+    flow = _FLOWS[plan.collective]
+    if is_sharded(plan):
+        array = f"the {words.COLLECTIVES[plan.collective]} of {array}"
     if plan.one_shot:
-        steps = paragraph(
-            "Every GPU sends its array to every other, and each adds them all in the order "
-            f"{words.numbers(plan.devices)}: one trip in place of two.",
-            width,
-        )
-    elif plan.algorithm == "pairing":
+        steps = paragraph(flow.one_shot.format(order=words.numbers(plan.devices)), width)
+    elif plan.algorithm == "pairing" and not is_sharded(plan):
         steps = definitions(explanation.round_texts(topology, plan), width)
     else:
         steps = _forest_lines(plan, width)
     if steps and not plan.one_shot:
-        steps += paragraph("a<-b: b is summed into a. The result goes back the same way.", width)
+        steps += paragraph(flow.key, width)
     return document(
         heading_lines(heading(forecast.wires.topology, topology, sources), width),
         titled(f"Plan for {array} on {words.gpus(plan.devices)}: {explanation.shape(plan)}", steps),
@@ -89,8 +120,9 @@ def _closing_sections(forecast: Forecast, found: Iterable[Finding], width: int) 
         )
         for each in forecast.predictions
     ]
+    name = words.COLLECTIVES[forecast.plan.collective]
     return [
-        titled("Predicted time of an allreduce", table(rows, ">>><")),
+        titled(f"Predicted time of {'an' if name[0] == 'a' else 'a'} {name}", table(rows, ">>><")),
         titled("Findings", finding_lines(found, width)),
         titled(
             "What a change would bring",
@@ -112,8 +144,10 @@ def _forest_lines(plan: Plan, width: int) -> list[str]:
         return []
     shown = plan.trees if len(plan.trees) <= _MOST_TREES_LISTED else plan.trees[:3]
     digits = max(len(str(tree.root)) for tree in shown)
+    arrow = _FLOWS[plan.collective].arrow
     entries = [
-        (f"{tree.share:6.1%}  root {tree.root:<{digits}}", explanation.edges_text(tree)) for tree in shown
+        (f"{tree.share:6.1%}  root {tree.root:<{digits}}", explanation.edges_text(tree, arrow))
+        for tree in shown
     ]
     lines = definitions(entries, width)
     if len(shown) < len(plan.trees):

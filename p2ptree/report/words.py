@@ -6,6 +6,7 @@ from itertools import groupby
 from p2ptree.topology import Pair
 
 ROUTES = {"nvlink": "NVLink", "pcie": "PCIe peer access", "host": "host memory"}
+COLLECTIVES = {"all_reduce": "allreduce", "reduce_scatter": "reduce-scatter", "all_gather": "all-gather"}
 
 _MOST_PAIRS_NAMED = 12
 

@@ -103,7 +103,8 @@ def test_a_failing_solver_leaves_a_valid_plan_and_an_honest_bound(monkeypatch, g
     assert result.bound_bytes_per_s >= 480e9 / 7 * 0.999999
 
 
-def test_forests_are_never_slower_than_nccl():
+def test_forests_are_never_slower_than_nccl(monkeypatch):
+    monkeypatch.syspath_prepend(REPO / "tools/benchmarks")
     benchmark = runpy.run_path(str(REPO / "tools/benchmarks/plans.py"))
     scores = [
         benchmark["score"](Wires(topology), subset, hybrid=False)

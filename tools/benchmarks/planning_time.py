@@ -15,7 +15,7 @@ from functools import partial
 from itertools import combinations
 from statistics import median
 
-from p2ptree.planning import pick, plan
+from p2ptree.planning import ladders, pick, plan
 from p2ptree.topology import MACHINES, Topology, build, machine, synthetic
 
 Job = Callable[[], object]
@@ -41,11 +41,20 @@ def cases() -> Iterator[tuple[str, list[Job], int]]:
         jobs: list[Job] = [partial(plan, topology, algorithm=algorithm) for topology in eights]
         yield f"`{algorithm}`, the catalogue's {len(eights)} machines of 8 GPUs", jobs, 15
     yield "`auto` with `hybrid`, the same", [partial(plan, topology, hybrid=True) for topology in eights], 15
+    yield (
+        "all three collectives (`ladders`), the same",
+        [partial(ladders, topology) for topology in eights],
+        15,
+    )
+    jobs = [partial(ladders, topology, hybrid=True) for topology in eights]
+    yield "all three with `hybrid`, the same", jobs, 15
     yield "`auto`, `pcie-x16`", [partial(plan, machine("pcie-x16"))], 9
     yield "`auto`, `nvl72`", [partial(plan, machine("nvl72"))], 5
+    yield "all three, `nvl72`", [partial(ladders, machine("nvl72"))], 5
     jobs = [partial(plan, synthetic(72, p2p), algorithm="pairing") for p2p in ("all", "pairs", "none")]
     yield "`pairing`, 72 PCIe GPUs with full, paired and no P2P", jobs, 3
     yield "`auto`, 256 PCIe GPUs with paired P2P", [partial(plan, synthetic(256, "pairs"))], 3
+    yield "all three, the same", [partial(ladders, synthetic(256, "pairs"))], 3
     yield "`pick 8`, `pcie-x16`", [partial(pick, machine("pcie-x16"), 8)], 3
     yield "`pick 8`, `dgx2`", [partial(pick, machine("dgx2"), 8)], 3
     yield "`pick 8`, 16 GPUs wired at random", [partial(pick, irregular_16(), 8)], 3

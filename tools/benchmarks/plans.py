@@ -2,7 +2,8 @@
 
     python tools/benchmarks/plans.py [--plot docs/images/plans.svg]
 
-Exits with status 1 if a forest is slower than NCCL's plan or more than 1% short of its own bound.
+Exits with status 1 if a forest is slower than NCCL's plan or more than 1% short of its own bound, or if a
+reduce-scatter's or an all-gather's bound is not the cut bound of cut_bound.py.
 
 plans_nccl.json.gz holds what NCCL 2.30.7 (commit 5067397c) chooses, with default settings, for every set of
 two or more GPUs of 12 machines. Its own topology search was run unchanged on a CPU, over an XML description
@@ -20,14 +21,17 @@ A ring or a tree has `channels`, and `hops`, which says how many channels send "
 import argparse
 import gzip
 import json
+import math
 import sys
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from statistics import geometric_mean
+from statistics import geometric_mean, mean
 from typing import Any, NamedTuple
 
-from p2ptree.planning import check_plan, plan
+import cut_bound
+
+from p2ptree.planning import check_plan, ladders, plan
 from p2ptree.planning.wires import Wire, Wires
 from p2ptree.topology import Speeds, Topology, build
 
@@ -43,6 +47,17 @@ class Score(NamedTuple):
     over_better: float
     of_bound: float
     trees: int
+
+
+class ShardedScore(NamedTuple):
+    """The slower of a reduce-scatter and an all-gather, as a multiple of NCCL's ring and of the cut bounds."""
+
+    machine: str
+    over_ring: float
+    of_route_cut: float
+    of_wire_cut: float
+    bound_is_the_cut: bool
+    trees_a_gpu: float
 
 
 def machines() -> Iterator[tuple[Topology, list[dict[str, Any]]]]:
@@ -72,6 +87,48 @@ def score(wires: Wires, subset: dict[str, Any], hybrid: bool) -> Score:
     nccl = {algorithm: nccl_bytes_per_s(wires, subset, algorithm) for algorithm in ("ring", "tree")}
     ratios = ours / nccl[subset["picks"]], ours / max(nccl.values()), ours / forest.bound_bytes_per_s
     return Score(wires.topology.name, *ratios, len(forest.trees))
+
+
+def sharded_score(wires: Wires, subset: dict[str, Any], hybrid: bool) -> ShardedScore:
+    planned = ladders(wires.topology, subset["gpus"], "forest", hybrid)
+    scatter, gather = forests = [planned[name][0].plan for name in ("reduce_scatter", "all_gather")]
+    for forest in forests:
+        check_plan(forest, wires.topology)
+    ours = min(scatter.algbw_bytes_per_s, gather.algbw_bytes_per_s)
+    # A ring allreduce is a reduce-scatter and then an all-gather, each taking half of the time.
+    ring = 2 * nccl_bytes_per_s(wires, subset, "ring")
+    routes = cut_bound.routes_of(wires, gather)
+    route_cut = cut_bound.over_routes(wires, gather.devices, routes)
+    return ShardedScore(
+        wires.topology.name,
+        ours / ring,
+        ours / route_cut,
+        ours / cut_bound.over_wires(wires, gather.devices, routes),
+        all(math.isclose(forest.bound_bytes_per_s, route_cut, rel_tol=10 * ROUNDING) for forest in forests),
+        len(gather.trees) / len(gather.devices),
+    )
+
+
+def print_sharded_table(plain: list[ShardedScore], hybrid: list[ShardedScore]) -> None:
+    print("\n| machine | against NCCL's ring | most | hybrid: against the ring | hybrid: most |")
+    print("|---|--:|--:|--:|--:|")
+    for name in [*dict.fromkeys(entry.machine for entry in plain), None]:
+        cells = []
+        for scores in (plain, hybrid):
+            gains = [entry.over_ring for entry in scores if name in (entry.machine, None)]
+            cells += [f"{geometric_mean(gains):.3f}", f"{max(gains):.3f}"]
+        print(f"| {f'`{name}`' if name else '**all**'} | {' | '.join(cells)} |")
+    print(
+        "\n| forests | least part of the routes' cut bound | of the wires' cut bound | sets under 99% of that "
+        "| trees a GPU: mean | most |"
+    )
+    print("|---|--:|--:|--:|--:|--:|")
+    for name, scores in (("default", plain), ("hybrid", hybrid)):
+        of_wires, trees = [entry.of_wire_cut for entry in scores], [entry.trees_a_gpu for entry in scores]
+        print(
+            f"| {name} | {min(entry.of_route_cut for entry in scores):.2%} | {min(of_wires):.2%} "
+            f"| {sum(part < 0.99 for part in of_wires)} | {mean(trees):.2f} | {max(trees):.2f} |"
+        )
 
 
 def print_table(plain: list[Score], hybrid: list[Score]) -> None:
@@ -130,7 +187,16 @@ def main() -> int:
     print_table(plain, hybrid)
     if arguments.plot:
         plot(plain, hybrid, arguments.plot)
-    return int(any(entry.over_better < 1 - ROUNDING or entry.of_bound < 0.99 for entry in plain + hybrid))
+    sharded = [[sharded_score(*case, hybrid) for case in cases] for hybrid in (False, True)]
+    print_sharded_table(*sharded)
+    return int(
+        any(entry.over_better < 1 - ROUNDING or entry.of_bound < 0.99 for entry in plain + hybrid)
+        or any(
+            entry.over_ring < 1 - ROUNDING or entry.of_route_cut < 0.99 or not entry.bound_is_the_cut
+            for scores in sharded
+            for entry in scores
+        )
+    )
 
 
 if __name__ == "__main__":
