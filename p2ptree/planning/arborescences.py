@@ -26,13 +26,15 @@ def cheapest_arborescences(costs: Floats, turn: int) -> tuple[Ints, Ints]:
     # Devices enter a set at different members, which spreads the forwarding evenly.
     order = (positions - positions[:, None] + turn) % count
     for members, toll in _tolled_sets(costs):
-        inside = np.zeros(count, dtype=bool)
-        inside[members] = True
-        entering = inside & ~inside[:, None]
-        tolls += entering * toll
-        if len(members) > 1:
-            apart = np.where(inside & inside[:, None], np.minimum(apart, len(members)), apart)
-            order = np.where(entering, (inside.cumsum() - positions[:, None] + turn) % len(members), order)
+        inside = np.sort(members)
+        tolls[:, inside] += toll
+        tolls[inside[:, None], inside] -= toll
+        if (size := len(inside)) > 1:
+            within = inside[:, None], inside
+            apart[within] = np.minimum(apart[within], size)
+            kept = order[within]
+            order[:, inside] = (np.arange(1, size + 1) - positions[:, None] + turn) % size
+            order[within] = kept
     return _grow(apart, costs == tolls, order)
 
 

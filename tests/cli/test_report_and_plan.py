@@ -134,6 +134,58 @@ def test_one_gpu_is_planned_and_reported(capsys):
         assert "no data moves" in succeeding(capsys, name, "dgx2", "--devices", "3")
 
 
+@pytest.mark.parametrize(
+    ("collective", "phrases"),
+    [
+        (
+            "all_gather",
+            ["root 1 1->0, 0->4 by", "a sends to b", "towards GPU 1", "alone gather", "an all-gather"],
+        ),
+        ("reduce_scatter", ["root 1 1<-0, 0<-4 by", "keeps the sum", "towards GPU 0", "a reduce-scatter"]),
+    ],
+)
+def test_a_sharded_plan_is_worded_by_its_flow_and_saved(capsys, tmp_path, collective, phrases):
+    path, machine = tmp_path / "plan.json", p2ptree.machine("dgx1-v100")
+    options = ("--devices", "0,1,4", "--collective", collective, "--output", path)
+    text = unwrapped(succeeding(capsys, "plan", "dgx1-v100", *options))
+    for phrase in (
+        *phrases,
+        "Bandwidth 30 GB/s (bus bandwidth 20 GB/s)",
+        "the best 3 for an allreduce: +200%",
+    ):
+        assert phrase in text
+    assert p2ptree.load_plan(path, machine) == p2ptree.plan(machine, [0, 1, 4], collective=collective)
+
+
+@pytest.mark.parametrize(
+    ("options", "phrase"),
+    [
+        (("--size", "1K"), "one-shot Every GPU sends its part of the array straight to every other."),
+        (("--algorithm", "pairing"), "the pairing's tree, rooted at each GPU 25.0% root 0 0->"),
+        (("--devices", "2"), "One GPU has nothing to gather from"),
+    ],
+)
+def test_every_kind_of_all_gather_is_printed(capsys, options, phrase):
+    assert phrase in unwrapped(succeeding(capsys, "plan", "k80x4", "--collective", "all_gather", *options))
+
+
+def test_an_unknown_collective_is_bad_input(capsys):
+    status, _, errors = command(capsys, "plan", "k80x4", "--collective", "allgather")
+    assert status == 2 and "'allgather'; choose one of all_reduce, reduce_scatter, all_gather" in errors
+
+
+def test_every_format_of_a_report_gives_the_sharded_bandwidth(capsys, tmp_path):
+    paths = [tmp_path / f"report.{suffix}" for suffix in ("txt", "svg", "html")]
+    outputs = [word for path in paths for word in ("--output", path)]
+    collectives = as_json(capsys, "report", "dgx1-v100", "--devices", "0,1,4", *outputs)["collectives"]
+    assert {name: entry["algbw_bytes_per_s"] for name, entry in collectives.items()} == pytest.approx(
+        {"all_reduce": 20e9, "reduce_scatter": 30e9, "all_gather": 30e9}
+    )
+    for path in paths:
+        assert "all-gather, on forests of their own: 30 GB/s (bus" in unwrapped(path.read_text())
+    assert "<dt>Reduce-scatter or all-gather</dt><dd>30 GB/s</dd>" in paths[2].read_text()
+
+
 def test_machines_lists_the_catalogue(capsys):
     assert {each["name"]: each["description"] for each in as_json(capsys, "machines")["machines"]} == MACHINES
     lines = succeeding(capsys, "machines").split("\n")

@@ -8,7 +8,7 @@ import pytest
 from planning_machines import depth, random_machine
 
 from p2ptree import InputError
-from p2ptree.planning import Tree, check_plan, ladder, plan
+from p2ptree.planning import Tree, check_plan, ladder, ladders, plan
 from p2ptree.planning.cost import Timing
 from p2ptree.planning.wires import Wires
 from p2ptree.topology import machine, synthetic
@@ -95,8 +95,8 @@ def test_bad_arguments(arguments, message):
 def test_every_process_makes_the_same_plans():
     script = (
         "import p2ptree.planning as p, p2ptree.topology as t;"
-        "print([p.ladder(t.machine(name), hybrid=True) for name in ('dgx1-v100', 'pcie-x16')])"
+        "print([p.ladders(t.machine(name), hybrid=True) for name in ('dgx1-v100', 'pcie-x16')])"
     )
-    here = f"{[ladder(machine(name), hybrid=True) for name in ('dgx1-v100', 'pcie-x16')]}\n"
+    here = f"{[ladders(machine(name), hybrid=True) for name in ('dgx1-v100', 'pcie-x16')]}\n"
     environment = {**os.environ, "PYTHONHASHSEED": "1"}
     assert subprocess.check_output([sys.executable, "-c", script], env=environment, text=True) == here

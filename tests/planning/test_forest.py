@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from planning_machines import depth, from_layout, random_machine, regular, vias
 from support import REPO
 
-from p2ptree.planning import check_plan, ladder, plan
+from p2ptree.planning import check_plan, ladders, plan
 from p2ptree.planning.packing import MIN_SHARE, Packing
 from p2ptree.planning.wires import Wires
 from p2ptree.topology import MACHINES, Speeds, machine, synthetic
@@ -90,8 +90,9 @@ def test_the_largest_machine_gets_a_valid_plan_near_its_bound():
 def test_absurd_speeds_still_give_valid_plans(speeds):
     for seed in range(8):
         topology = replace(random_machine(seed, 6), speeds=speeds)
-        for rung in ladder(topology, hybrid=True):
-            check_plan(rung.plan, topology)
+        for rungs in ladders(topology, hybrid=True).values():
+            for rung in rungs:
+                check_plan(rung.plan, topology)
 
 
 @pytest.mark.parametrize("good_runs", [0, 1, 2, 4, 9, 12])

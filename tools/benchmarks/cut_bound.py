@@ -55,7 +55,7 @@ def over_wires(wires: Wires, devices: Sequence[int], routes: Sequence[Route]) ->
 def over_routes(wires: Wires, devices: Sequence[int], routes: Sequence[Route]) -> float:
     """The cut bound where data only follows the routes, with the wires shared among them in the best way.
 
-    It is below `over_wires` where a pair's data must climb past the switch that joins it, as through the host.
+    It is below `over_wires` where a pair's data must climb past the switch that joins it, to the host.
     This is a linear program with a row for each set of GPUs, so it is for a dozen at most.
     """
     unit = max(wires.capacity.values())

@@ -50,7 +50,7 @@ class Score(NamedTuple):
 
 
 class ShardedScore(NamedTuple):
-    """The slower of a reduce-scatter and an all-gather, as a multiple of NCCL's ring and of the cut bounds."""
+    """The slower of a reduce-scatter and an all-gather, as a multiple of NCCL's ring and the cut bounds."""
 
     machine: str
     over_ring: float
@@ -119,7 +119,7 @@ def print_sharded_table(plain: list[ShardedScore], hybrid: list[ShardedScore]) -
             cells += [f"{geometric_mean(gains):.3f}", f"{max(gains):.3f}"]
         print(f"| {f'`{name}`' if name else '**all**'} | {' | '.join(cells)} |")
     print(
-        "\n| forests | least part of the routes' cut bound | of the wires' cut bound | sets under 99% of that "
+        "\n| forests | least part of the routes' cut bound | of the wires' | sets under 99% of that "
         "| trees a GPU: mean | most |"
     )
     print("|---|--:|--:|--:|--:|--:|")
