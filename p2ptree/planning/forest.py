@@ -4,6 +4,9 @@ Choose a rate for each tree so that their sum is greatest and no wire is overloa
 with a column for each spanning tree. It is solved by column generation: the tree that helps most is the
 minimum spanning tree under the wires' dual prices. Any prices also give a bound, since the trees together
 cannot spend more than the wires are worth: rate <= sum(capacity x price) / the cheapest tree's price.
+
+In an all-gather the wires are directed and every device roots an equal part of the rate. The cheapest tree is
+then a minimum arborescence, and the bound takes the mean of the cheapest from each root.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,18 +14,25 @@ from typing import NamedTuple
 
 import numpy as np
 
-from p2ptree.planning.links import VIAS, Floats
-from p2ptree.planning.model import Price
-from p2ptree.planning.network import Network, Span, whole_prices
+from p2ptree.planning.links import Bools, Floats
+from p2ptree.planning.model import MAX_TREES, Price
+from p2ptree.planning.network import Network, whole_prices
 from p2ptree.planning.packing import TOLERANCE, Packing
-from p2ptree.planning.trees import Edge, Tree
+from p2ptree.planning.spans import Span, span_of
+from p2ptree.planning.trees import Tree
 
 # Budgets count work, not seconds, so that every run gives the same plan. A tree costs devices^3 to find.
 _WORK_BUDGET = 150_000_000
 _MAX_STEPS = 200
 _MAX_SEED_ROOTS = 16
 _ROOTS_A_STEP = 4
+# An all-gather's step grows a tree from every root, and this many of them cost as much as one spanning tree.
+_ARBORESCENCES_A_TREE = 8
 _FAN_OUT_COST = 1.0
+# Prices cut down to this many levels have many ties, which go to shallow trees.
+_COARSE_LEVELS = 2
+# A wire this many times dearer than its speed warrants is used only where there is no other way.
+_SHUNNED = 1000
 # Dual prices swing between extremes. Mixing in the best so far reaches the optimum in fewer steps.
 _SMOOTHING = 0.5
 
@@ -48,7 +58,8 @@ class _Proof:
         """Keeps the prices if they prove more. Returns the cheapest trees under them."""
         prices = whole_prices(prices)
         spans = self._network.cheapest(prices, roots, fan_out_cost)
-        worth, cheapest = self._network.capacity @ prices, self._network.load(spans[0]) @ prices
+        worth, parts = self._network.capacity @ prices, self._network.parts
+        cheapest = sum(map(self._network.load, spans[:parts])) @ prices / parts
         if cheapest > 0 and worth / cheapest < self.bound_bytes_per_s * (1 - TOLERANCE / 10):
             self.bound_bytes_per_s, self.prices = float(worth / cheapest), prices
         return spans
@@ -69,14 +80,14 @@ def best_forest(network: Network, devices: Sequence[int], pairing: Callable[[], 
     proof = _Proof(network)
 
     def stars() -> Forest:
-        return proof.conclude(tuple(_tree(network.star(i), 1 / count, devices) for i in range(count)))
+        return proof.conclude(tuple(network.star(i).tree(1 / count, devices) for i in range(count)))
 
     # Equal stars are the shallowest forest and share out the summing evenly, so they win any tie.
     stars_bytes_per_s = 0.0
     if (star_load := network.star_load()) is not None:
         busy = star_load / network.capacity
         stars_bytes_per_s = 1 / busy.max()
-        proof.try_prices((busy >= busy.max() * (1 - TOLERANCE)) / network.capacity, [0])
+        proof.try_prices(_busiest(busy) / network.capacity, [0])
         if proof.is_met_by(stars_bytes_per_s):
             return stars()
 
@@ -87,33 +98,48 @@ def best_forest(network: Network, devices: Sequence[int], pairing: Callable[[], 
     packing.add(network.cheapest(np.zeros_like(network.capacity), seed_roots))
     packing.solve()
     shallow = packing.shares()
+    if network.directed:
+        # Trees on the wires that the shallow ones leave spare. The two sets alone are often optimal.
+        busy = sum(network.load(span) * share for span, share in shallow) / network.capacity
+        packing.add(network.cheapest(whole_prices((1 + _SHUNNED * _busiest(busy)) / network.capacity), [0]))
     packing.add(proof.try_prices(1 / network.capacity, seed_roots, _FAN_OUT_COST))
     if not proof.prices.any():
         # Speeds so far apart that a whole tree's price rounds to 0. Equal prices always prove something.
         proof.try_prices(np.ones_like(network.capacity), [0])
     if stars_bytes_per_s and count > seed_count:
         packing.add(map(network.star, range(count)))
-    _generate(packing, proof, count, steps=min(_MAX_STEPS, max(2, affordable // _ROOTS_A_STEP)))
+    step_cost = max(_ROOTS_A_STEP, network.parts // _ARBORESCENCES_A_TREE)
+    _generate(network, packing, proof, steps=min(_MAX_STEPS, max(2, affordable // step_cost)))
     if not proof.is_met_by(packing.bytes_per_s):
         # Out of steps. A chain loads every wire lightly, and the GPUs' own links give a quick bound.
-        packing.add(
-            [_span(pairing(), devices), *network.cheapest(whole_prices(1 / network.capacity), [0], count)]
-        )
+        packing.add(network.for_each_part(span_of(pairing(), devices)))
+        packing.add(network.cheapest(whole_prices(1 / network.capacity), [0], count))
         proof.try_prices(network.at_gpu.astype(np.float64), [0])
         packing.solve()
     if stars_bytes_per_s > packing.bytes_per_s * (1 - TOLERANCE):
         return stars()
     packing.add(network.cheapest(proof.prices, seed_roots))
-    packing.simplify(max_trees=2 * count)
+    # A directed tree needs half the lanes and scratch of one that runs both ways.
+    packing.simplify(aim=2 * count, limit=min((8 if network.directed else 4) * count, MAX_TREES))
     best, shallow_trees = (
-        tuple(sorted((_tree(*part, devices) for part in parts), key=lambda tree: -round(tree.share, 9)))
-        for parts in (packing.shares(), shallow)
+        tuple(
+            sorted(
+                (span.tree(share, devices) for span, share in shares), key=lambda tree: -round(tree.share, 9)
+            )
+        )
+        for shares in (packing.shares(), shallow)
     )
     return proof.conclude(best, shallow_trees)
 
 
-def _generate(packing: Packing, proof: _Proof, count: int, steps: int) -> None:
+def _busiest(busy: Floats) -> Bools:
+    busiest: Bools = busy >= busy.max() * (1 - TOLERANCE)
+    return busiest
+
+
+def _generate(network: Network, packing: Packing, proof: _Proof, steps: int) -> None:
     """Adds trees until the packing meets the bound, no tree helps, or the steps run out."""
+    count = network.count
     per_step = min(count, _ROOTS_A_STEP)
     smoothing = _SMOOTHING
     for step in range(steps):
@@ -122,25 +148,12 @@ def _generate(packing: Packing, proof: _Proof, count: int, steps: int) -> None:
         duals = packing.prices
         steady = proof.prices * (packing.capacity @ duals) / (packing.capacity @ proof.prices)
         roots = [(step + i * count // per_step) % count for i in range(per_step)]
-        spans = proof.try_prices(smoothing * steady + (1 - smoothing) * duals, roots, _FAN_OUT_COST)
+        prices = smoothing * steady + (1 - smoothing) * duals
+        spans = proof.try_prices(prices, roots, _FAN_OUT_COST)
+        if network.directed and prices.any():
+            spans += network.cheapest(np.round(prices / prices.max() * _COARSE_LEVELS), roots)
         helpful = packing.add(spans)
         if not helpful and not smoothing:
             return
         smoothing = _SMOOTHING if helpful else 0.0
     packing.solve()
-
-
-def _span(tree: Tree, devices: Sequence[int]) -> Span:
-    position = {device: i for i, device in enumerate(devices)}
-    edges = [(position[edge.parent], position[edge.child], VIAS.index(edge.via)) for edge in tree.edges]
-    # A pairing lists its edges leaves first, and a span root first.
-    return Span(*np.array(edges[::-1]).T)
-
-
-def _tree(span: Span, share: float, devices: Sequence[int]) -> Tree:
-    edges = zip(span.parents.tolist(), span.children.tolist(), span.kinds.tolist(), strict=True)
-    return Tree(
-        devices[span.parents[0]],
-        share,
-        tuple(Edge(devices[parent], devices[child], VIAS[kind]) for parent, child, kind in edges),
-    )
