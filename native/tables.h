@@ -17,7 +17,7 @@ using u64 = unsigned long long;
 using Address = u64;  // 0 means none
 
 constexpr u32 kMaxDevices = 128;
-constexpr u32 kMaxPrograms = 5;
+constexpr u32 kMaxPrograms = 12;
 constexpr u32 kSlots = 4;       // in a ring
 constexpr u32 kShareBits = 24;  // a tree's share is a range of [0, 2^kShareBits]
 constexpr u64 kGrainBytes = 128;  // trees and chunks begin on cache lines
@@ -30,10 +30,13 @@ constexpr u32 kMaxMembersPerGpu = 16;
 constexpr u32 kMaxCopies = 160;  // a kernel's arguments must fit in 4 KiB
 
 // The table of collectives: every rank gives an input and gets the result, except as the masks say.
+// An array that has parts is one message for each rank, end to end, and that rank owns it.
 // An agreement moves no data. It stands for any other call, by a label that the ranks compare.
-enum Collective : u32 { kAllReduce, kReduce, kBroadcast, kAgreement };
+enum Collective : u32 { kAllReduce, kReduce, kBroadcast, kReduceScatter, kAllGather, kAgreement };
 constexpr u32 kOnlyRootGives = 1 << kBroadcast;
 constexpr u32 kOnlyRootGets = 1 << kReduce;
+constexpr u32 kInputHasParts = 1 << kReduceScatter;
+constexpr u32 kOutputHasParts = 1 << kAllGather;
 
 enum Type : u32 { kFloat16, kBfloat16, kFloat32, kFloat64, kInt8, kUint8, kInt32, kInt64 };
 enum Op : u32 { kSum, kAvg, kProd, kMin, kMax };
@@ -57,7 +60,6 @@ struct Status {
   Post posts[2];
   u64 locations[2][2];  // CPU: the shared segment that holds the call's array, and the offset in it
   u64 finished;         // the last call that completed
-  u64 waited_ns;        // for other devices to arrive, over all calls
   u64 abort_from;       // the host's order to give up this call and later ones
   u64 outcome;
   u64 timeout_ns;  // of the call that failed
@@ -67,20 +69,26 @@ struct Status {
   u64 attached;   // it may hold other ranks' GPU memory
   u64 knock;      // see cuda/gate.h
   u64 ready_for;  // the call that waits at the gate
-  u64 padding[13];  // to a whole number of grains
+  u64 padding[14];  // to a whole number of grains
+  // For all devices to arrive, by the rank that came last: in calls, and at the gate.
+  u64 waited_ns[kMaxDevices], gated_ns[kMaxDevices];
   Note notes[kNotes];
+};
+
+// One end of a ring of slots. All plans share it, and in a call it serves one lane.
+struct RingEnd {
+  Address slots;
+  Address watch;   // the flag that this end polls: slots filled for a source, slots freed for a target
+  Address signal;  // the other end's `watch`
+  u64 peer;
+  u64 begun, signalled, seen;  // counters that only grow
 };
 
 // One end of a tree edge, in one direction.
 struct Link {
-  Address ring;
-  Address watch;   // the flag that this end polls: slots filled for a source, slots freed for a target
-  Address signal;  // the other end's `watch`
-  u64 peer;
-  u64 restarts;  // the ring serves all of a lane's targets, so each call starts at its first slot
+  Address ring;  // its RingEnd
   u64 shift;     // ceil(log2(devices below the edge))
   u64 roots[kAgreement][kMaxDevices / 64];  // by collective, a bit for each root whose calls use the link
-  u64 begun, signalled, seen;  // counters that only grow
 };
 
 // One device's part, in one direction, of one slice of a tree. Slices take the tree's chunks in turn.
@@ -89,10 +97,11 @@ struct Lane {
   u64 sources, targets;
   u64 role;
   u64 shift;  // ceil(log2(devices in this one's subtree))
+  u64 owner;  // the tree's root
   u64 share_begin, share_end;
   u64 slice, slices;
   u64 least_chunk_bytes, slot_bytes;
-  u64 cursor, limit, chunk_bytes, chunks;  // of the running call
+  u64 cursor, limit, chunk_bytes;  // of the running call
 };
 
 // A compiled plan: lanes by worker or, for a one-shot plan, the ranks in the order of adding.
@@ -115,14 +124,15 @@ struct Member {
   Address status;
   Address peers;
   u64 shot_bytes;  // the largest one-shot message
-  u64 calls, failed, workers_done, waited_ns;
+  u64 calls, failed, workers_done;
+  u64 waited_ns[kMaxDevices];  // as in the Status, which a GPU is slow to read
   Program programs[kMaxPrograms];
 };
 
 // A call, as one device runs it.
 struct Call {
   u32 collective, type, op, root;
-  u64 bytes;
+  u64 bytes;  // of the message, which is one part where an array has parts
   u64 label;  // of an agreement, whose post has it in place of the bytes
   u64 timeout_ns;
   u64 number;
@@ -158,12 +168,26 @@ P2PTREE_INLINE T* at(Address address) {
   return reinterpret_cast<T*>(address);
 }
 
-// Otherwise the result is the root's input, copied.
-P2PTREE_INLINE bool combines(const Call& call) { return !(kOnlyRootGives >> call.collective & 1); }
-P2PTREE_INLINE bool gives(const Call& call, u32 rank) { return combines(call) || rank == call.root; }
-P2PTREE_INLINE bool gets(const Call& call, u32 rank) { return !(kOnlyRootGets >> call.collective & 1) || rank == call.root; }
-P2PTREE_INLINE bool gives_alone(const Call& call, u32 rank) { return !combines(call) && rank == call.root; }
+P2PTREE_INLINE bool only_root_gives(const Call& call) { return kOnlyRootGives >> call.collective & 1; }
+P2PTREE_INLINE bool only_root_gets(const Call& call) { return kOnlyRootGets >> call.collective & 1; }
+P2PTREE_INLINE bool input_has_parts(const Call& call) { return kInputHasParts >> call.collective & 1; }
+P2PTREE_INLINE bool output_has_parts(const Call& call) { return kOutputHasParts >> call.collective & 1; }
+P2PTREE_INLINE bool has_parts(const Call& call) { return input_has_parts(call) || output_has_parts(call); }
+
+// Otherwise a result is one rank's input, copied.
+P2PTREE_INLINE bool combines(const Call& call) { return !only_root_gives(call) && !output_has_parts(call); }
+P2PTREE_INLINE bool gives(const Call& call, u32 rank) { return !only_root_gives(call) || rank == call.root; }
+P2PTREE_INLINE bool gets(const Call& call, u32 rank) { return !only_root_gets(call) || rank == call.root; }
+P2PTREE_INLINE bool gives_alone(const Call& call, u32 rank) { return only_root_gives(call) && rank == call.root; }
 P2PTREE_INLINE bool writes_in_place(const Call& call, u32 rank) { return gets(call, rank) && !gives_alone(call, rank); }
+P2PTREE_INLINE bool sends(const Call& call, u32 from, u32 to) { return from != to && gives(call, from) && gets(call, to); }
+
+// Where the message that a rank owns begins in each array.
+P2PTREE_INLINE u64 input_offset(const Call& call, u64 owner) { return input_has_parts(call) ? owner * call.bytes : 0; }
+P2PTREE_INLINE u64 output_offset(const Call& call, u64 owner) { return output_has_parts(call) ? owner * call.bytes : 0; }
+P2PTREE_INLINE u64 input_bytes(const Call& call, u32 size) { return input_offset(call, size - 1) + call.bytes; }
+P2PTREE_INLINE u64 output_bytes(const Call& call, u32 size) { return output_offset(call, size - 1) + call.bytes; }
+P2PTREE_INLINE u64 whole_bytes(const Call& call, u32 size) { return has_parts(call) ? size * call.bytes : call.bytes; }
 
 // Where the share that begins at `share` begins in a message. Both engines cut a message here.
 P2PTREE_INLINE u64 share_offset(u64 bytes, u64 share) {

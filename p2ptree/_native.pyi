@@ -5,6 +5,7 @@ from typing import Any
 _Part = tuple[int, int, int | None, int]  # input, output, GPU, stream
 _Branch = tuple[int, int, list[int]]
 _Tree = tuple[int, int, list[_Branch]]
+_Ladders = Sequence[Sequence[tuple[int, bool, list[_Tree]]]]  # by collective: limit, one-shot, trees
 
 class Call:
     def __init__(
@@ -64,34 +65,29 @@ class Face(Turn):
     def collective(
         self, collective: int, array: object, op: object, root: object, out: object, stream: object, /
     ) -> None: ...
+    def count(self, call: Call, /) -> None: ...
+    @property
+    def totals(self) -> list[tuple[int, int]]: ...
 
 class Pool:
-    def __init__(
-        self, size: int, limits: Sequence[int], plans: Sequence[Sequence[_Tree]], threads: int, /
-    ) -> None: ...
+    def __init__(self, size: int, ladders: _Ladders, threads: int, /) -> None: ...
     def run(self, call: Call, /) -> None: ...
     def stop(self) -> None: ...
-
-class Exchange:
-    def __init__(
-        self, rank: int, size: int, boxes: int, least_chunk_bytes: int, slot_bytes: int, /
-    ) -> None: ...
-    @staticmethod
-    def bytes_for(size: int, slot_bytes: int, /) -> int: ...
 
 class Rank:
     def __init__(
         self,
-        member: int,
-        bell: int,
-        limits: Sequence[int],
-        plans: Sequence[Sequence[_Tree]],
-        exchange: Exchange,
+        rank: int,
+        size: int,
+        scratch: int,
+        ladders: _Ladders,
+        chunk_bytes: tuple[int, int],
         crowded: bool,
         /,
     ) -> None: ...
+    @staticmethod
+    def scratch_bytes(size: int, /) -> int: ...
     def run(self, call: Call, membership: object, /) -> int: ...
-    def recover(self, timeout_s: float, membership: object, /) -> int: ...
     def add_segment(self, segment: int, first_part: int, part_bytes: int, /) -> None: ...
     def remove_segment(self, own_part: int, /) -> None: ...
 

@@ -60,6 +60,7 @@ def communicate_as_on_a_desktop(name, rank, size):
             graph.launch(stream)
         comm.synchronize()
         assert comm._endpoint._gpu.board.statuses[rank].ready_for
+        assert rank or comm.stats()["waited_for_s"][1] > 0.05
     assert_all_equal([array], size**4)
 
 
@@ -81,6 +82,14 @@ def communicate(name, rank, size):
             array, out = upload([inputs[rank], np.zeros_like(total)], [gpu, gpu])
             comm.all_reduce(array, out=out)
             np.testing.assert_array_equal(download([array, out]), [inputs[rank], total])
+            whole, part = upload([np.resize(inputs[rank], (size, count)), np.zeros_like(total)], [gpu, gpu])
+            comm.reduce_scatter(whole, out=part)
+            comm.all_gather(part, out=whole)
+            assert_all_equal([whole], np.resize(total, (size, count)))
+        flags, whole = upload([np.array([rank == 1]), np.zeros(size, bool)], [gpu, gpu])
+        comm.all_gather(flags, out=whole)
+        assert_all_equal([whole], np.arange(size) == 1)
+        assert comm.stats()["carried"]["reduce_scatter"] == {"calls": 4, "bytes": 4 * size * 201_031}
         comm.barrier()
         loss = np.array(float(rank))
         comm.all_reduce(loss, "max")

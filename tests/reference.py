@@ -43,12 +43,22 @@ def rough_inputs(devices, count, dtype, seed=0):
 
 def planned_result(plan, inputs, op="sum"):
     """The bits that the plan's order gives: a 16-bit sum is made in float32 and rounded to travel."""
+    if plan.collective == "all_reduce":
+        return _through_trees(plan.devices, plan.trees, inputs, op)
+    parts = np.reshape(inputs, (len(inputs), len(inputs), -1))
+    rooted = [[tree for tree in plan.trees if tree.root == owner] for owner in plan.devices]
+    return np.concatenate(
+        [_through_trees(plan.devices, trees, parts[:, i], op) for i, trees in enumerate(rooted)]
+    )
+
+
+def _through_trees(devices, trees, inputs, op):
     dtype = inputs[0].dtype
     wide = np.float32 if dtype.itemsize == 2 else dtype.type
     scales = op == "avg" and dtype == np.float16
 
     def subtree(tree, device, part):
-        total, size = inputs[plan.devices.index(device)][part].astype(wide), 1
+        total, size = inputs[devices.index(device)][part].astype(wide), 1
         for child in (edge.child for edge in tree.edges if edge.parent == device):
             below, count = subtree(tree, child, part)
             scale = wide(2 ** (count - 1).bit_length() if scales else 1)
@@ -56,10 +66,10 @@ def planned_result(plan, inputs, op="sum"):
         return total, size
 
     result, grains = np.empty_like(inputs[0]), -(-inputs[0].nbytes // 128)
-    ends = np.cumsum([0, *(tree.share for tree in plan.trees)])
+    ends = np.cumsum([0, *(tree.share for tree in trees)])
     cuts = [(grains * round(end / ends[-1] * 2**24) >> 24) * 128 // dtype.itemsize for end in ends]
     with np.errstate(all="ignore"):
-        for tree, begin, end in zip(plan.trees, cuts, cuts[1:], strict=False):
+        for tree, begin, end in zip(trees, cuts, cuts[1:], strict=False):
             total, size = subtree(tree, tree.root, slice(begin, end))
             result[begin:end] = (total / wide(size) if op == "avg" else total).astype(dtype)
     return result

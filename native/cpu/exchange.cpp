@@ -28,8 +28,7 @@ void Exchange::fill(const Call& call, u32 root, u64 chunk) const {
 }
 
 void Exchange::prime(const Call& call) {
-  chunk_bytes_ = least_chunk_bytes_;
-  while (chunk_bytes_ < slot_bytes_ && chunk_bytes_ * kBoxSlots * size_ < call.bytes) chunk_bytes_ *= 2;
+  chunk_bytes_ = chunking_.bytes_for(call.bytes, kBoxSlots * size_, slot_bytes_);
   for (u64 chunk = 0; chunk < kBoxSlots; ++chunk)
     for (u32 root = 0; root < size_; ++root)
       if (root != rank_) fill(call, root, chunk);
@@ -42,7 +41,8 @@ bool Exchange::try_sum(const Call& call, const Forest& forest, u64 chunk) const 
   for (u32 rank = 0; rank < size_; ++rank) {
     if (rank != rank_ && chunk >= kBoxSlots && !has_dealt_with(rank, rank_, chunk - kBoxSlots)) return false;
     // Where the rank's array would begin, if the slot were this range of it.
-    arrays.inputs[rank] = arrays.outputs[rank] = at<char>(slot(rank, rank_, chunk) - range.begin);
+    char* array = at<char>(slot(rank, rank_, chunk) - range.begin);
+    arrays.inputs[rank] = array, arrays.outputs[rank] = gets(call, rank) ? array : nullptr;
   }
   arrays.inputs[rank_] = at<char>(call.input), arrays.outputs[rank_] = at<char>(call.output);
   forest.run(call, arrays, range.begin, range.begin + range.bytes);
@@ -52,12 +52,12 @@ bool Exchange::try_sum(const Call& call, const Forest& forest, u64 chunk) const 
 bool Exchange::try_take_back(const Call& call, u32 root, u64 chunk) const {
   if (!has_dealt_with(root, root, chunk)) return false;
   const Range range = range_of(call, root, chunk);
-  std::memcpy(at<char>(call.output + range.begin), at<char>(slot(rank_, root, chunk)), range.bytes);
+  if (call.output) std::memcpy(at<char>(call.output + range.begin), at<char>(slot(rank_, root, chunk)), range.bytes);
   fill(call, root, chunk + kBoxSlots);
   return true;
 }
 
-Outcome Exchange::run(const Call& call, const Forest& forest, Waiter& waiter, Bell& bell) {
+Outcome Exchange::run(const Call& call, const Forest& forest, Waiter& waiter) {
   u64 chunks_done[kMaxDevices];
   std::fill_n(chunks_done, size_, 0);
   for (bool unfinished = true; unfinished;) {
@@ -69,8 +69,7 @@ Outcome Exchange::run(const Call& call, const Forest& forest, Waiter& waiter, Be
       if (!range_of(call, root, chunk).bytes) continue;
       unfinished = true;
       if (!(root == rank_ ? try_sum(call, forest, chunk) : try_take_back(call, root, chunk))) continue;
-      Thread::store_released(at<u64>(box(rank_, root)), first_count_ + ++chunk);
-      bell.ring();
+      waiter.publish(at<u64>(box(rank_, root)), first_count_ + ++chunk);
       moved = true;
     }
     if (moved) waiter.reset();

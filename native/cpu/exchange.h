@@ -1,33 +1,29 @@
-// An allreduce of private arrays, in which a slot carries a chunk to its root and the sum back.
+// Private arrays summed in two trips, in which a slot carries a chunk to its root and the sum back.
 //
 // Each rank is the root of one part of the array, and has two slots for each other root. Whoever reads a
 // slot writes it next, so a cache line changes hands twice for each trip. In a pair of one-way rings it does
 // so four times, since a writer must first take it back from the reader.
 #pragma once
 
-#include "forest.h"
 #include "thread.h"
+#include "way.h"
 
 namespace p2ptree {
 
-class Waiter;
-
-class Exchange {
+class Exchange final : public Way {
  public:
-  // `boxes` is zeroed memory that all ranks share. `slot_bytes` is the least chunk times a power of two.
-  Exchange(u32 rank, u32 size, Address boxes, u64 least_chunk_bytes, u64 slot_bytes)
-      : rank_(rank), size_(size), boxes_(boxes), least_chunk_bytes_(least_chunk_bytes), slot_bytes_(slot_bytes) {}
+  // `boxes` is zeroed memory that all ranks share. There are half as many slots as in a ring, so twice as large.
+  Exchange(u32 rank, u32 size, Address boxes, Chunking chunking)
+      : rank_(rank), size_(size), boxes_(boxes), chunking_{chunking.least_bytes, 2 * chunking.most_bytes},
+        slot_bytes_(slot_bytes_for(size)) {}
 
-  static u64 bytes_for(u32 size, u64 slot_bytes) { return u64(size) * size * box_bytes(slot_bytes); }
+  static u64 bytes_for(u32 size) { return u64(size) * size * box_bytes(slot_bytes_for(size)); }
 
-  // Fills this rank's slots. The call's post publishes them, and a call that goes no further leaves no trace.
-  void prime(const Call& call);
-
-  // For a call that all ranks have primed and agreed on.
-  Outcome run(const Call& call, const Forest& forest, Waiter& waiter, Bell& bell);
+  void prime(const Call& call) override;
+  Outcome run(const Call& call, const Forest& forest, Waiter& waiter) override;
 
  private:
-  static constexpr u64 kBoxSlots = 2;
+  static constexpr u64 kBoxSlots = 2, kBudgetBytes = 4 << 20;  // for a rank's slots
 
   struct Range {
     u64 begin, bytes;
@@ -35,6 +31,7 @@ class Exchange {
 
   // A box is a flag and the slots. The flag counts the chunks that `rank` has dealt with: those that it has
   // summed if it is the root, and otherwise those that it has taken back and replaced.
+  static u64 slot_bytes_for(u32 size) { return kBudgetBytes / kBoxSlots / size / kGrainBytes * kGrainBytes; }
   static u64 box_bytes(u64 slot_bytes) { return kGrainBytes + kBoxSlots * slot_bytes; }
   Address box(u32 rank, u32 root) const { return boxes_ + (rank * size_ + root) * box_bytes(slot_bytes_); }
   Address slot(u32 rank, u32 root, u64 chunk) const;
@@ -47,7 +44,8 @@ class Exchange {
 
   const u32 rank_, size_;
   const Address boxes_;
-  const u64 least_chunk_bytes_, slot_bytes_;
+  const Chunking chunking_;
+  const u64 slot_bytes_;
   u64 chunk_bytes_ = 0;
   u64 first_count_ = 0;  // where this call's flags count from, the same on all ranks
 };

@@ -1,5 +1,5 @@
 // A plan run on arrays that the worker can reach: each range is summed where it lies, in the plan's
-// order and with its roundings, so the bits are those that the lanes would give.
+// order and with its roundings, so the bits are those that a GPU's lanes would give.
 #pragma once
 
 #include <tuple>
@@ -14,7 +14,7 @@ using Branch = std::tuple<u32, u32, std::vector<u32>>;
 // A share's beginning and end, and the branches, each after its children. The root is last.
 using Tree = std::tuple<u64, u64, std::vector<Branch>>;
 
-// Every device's arrays. An output is null where the collective writes none.
+// Every device's arrays. An output is null where the worker writes none, and an input where it reads none.
 struct Arrays {
   u32 size;
   const char* inputs[kMaxDevices];
@@ -28,26 +28,29 @@ class Forest {
  public:
   explicit Forest(std::vector<Tree> trees) : trees_(std::move(trees)) {}
 
-  // Runs the call on the bytes [begin, end) of the arrays. Both are whole elements.
+  // Runs the call on the bytes [begin, end) of each message that some output takes. Both are whole elements.
   void run(const Call& call, const Arrays& arrays, u64 begin, u64 end) const;
 
  private:
   std::vector<Tree> trees_;
 };
 
-// The message sizes at which a plan gives way to the next. The last plan has no limit.
-class Ladder {
- public:
-  explicit Ladder(std::vector<u64> limits) : limits_(std::move(limits)) {}
+// A plan, and the largest message that it serves.
+struct Rung {
+  u64 max_bytes;
+  bool one_shot;
+  Forest forest;
+};
 
-  u32 rung_for(u64 bytes) const {
-    u32 rung = 0;
-    while (rung < limits_.size() && bytes > limits_[rung]) ++rung;
-    return rung;
+// Each collective's plans, for ascending sizes.
+struct Ladders {
+  std::vector<std::vector<Rung>> by_collective;
+
+  const Rung& rung_for(const Call& call) const {
+    const Rung* rung = by_collective[call.collective].data();
+    while (call.bytes > rung->max_bytes) ++rung;
+    return *rung;
   }
-
- private:
-  std::vector<u64> limits_;
 };
 
 }  // namespace p2ptree

@@ -13,12 +13,12 @@ namespace p2ptree {
 // One call at a time. The caller is one of the `threads`; the others start at the first large call.
 class Pool {
  public:
-  Pool(u32 size, Ladder ladder, std::vector<Forest> forests, u32 threads)
-      : size(size), ladder_(std::move(ladder)), forests_(std::move(forests)), threads_(threads) {}
+  Pool(u32 size, Ladders ladders, u32 threads)
+      : size(size), ladders_(std::move(ladders)), threads_(threads) {}
   ~Pool() { stop(); }
 
   // It would be done before a helper could start, or another Python thread take the GIL.
-  bool is_brief(const Call& call) const { return call.bytes * size < kParallelBytes; }
+  bool is_brief(const Call& call) const { return whole_bytes(call, size) * size < kParallelBytes; }
 
   void run(const Call& call, const Arrays& arrays);
   void stop();
@@ -32,8 +32,7 @@ class Pool {
   bool take_piece(bool from_front);
   void forget_helpers_of_parent();
 
-  const Ladder ladder_;
-  const std::vector<Forest> forests_;
+  const Ladders ladders_;
   const u32 threads_;
   std::vector<std::thread> helpers_;
   pid_t helpers_pid_ = 0;

@@ -1,63 +1,56 @@
 // The CPU engine of one rank among several processes, over shared memory.
 #pragma once
 
-#include <functional>
 #include <map>
 #include <vector>
 
 #include "exchange.h"
-#include "forest.h"
-#include "store_trial.h"
-#include "thread.h"
+#include "relay.h"
+#include "waiter.h"
 
 namespace p2ptree {
 
-// Where a call's array lies in memory that all ranks have mapped. Segment 0 is private memory.
+// Where a call's largest array lies in memory that all ranks have mapped. Segment 0 is private memory.
 struct Location {
   u64 segment = 0, offset = 0;
   Address first_part = 0;
   u64 part_bytes = 0;
 };
 
-// Called every few milliseconds of a wait. It may set the abort word, or throw.
-using Lookout = std::function<void()>;
-
 class Rank {
  public:
-  // `crowded` says that there are more ranks than cores.
-  Rank(Address member, Address bell, Ladder ladder, std::vector<Forest> forests, Exchange exchange, bool crowded)
-      : member_(*at<Member>(member)), bell_(*at<Bell>(bell)), ladder_(std::move(ladder)),
-        forests_(std::move(forests)), exchange_(exchange), crowded_(crowded) {}
+  // `scratch` is zeroed memory that all ranks share, and begins with their Status records. `crowded` says
+  // that there are more ranks than cores.
+  Rank(u32 rank, u32 size, Address scratch, Ladders ladders, Chunking chunking, bool crowded);
 
-  // Once it has failed or thrown, no peer reaches the call's array.
+  static u64 scratch_bytes(u32 size);
+
+  // Once it has failed or thrown, no peer reaches the call's arrays.
   Outcome run(Call call, const Location& location, const Lookout& lookout);
-
-  // After a mismatch, which all ranks see, empties the rings of what was pushed before it was known.
-  Outcome recover(u64 timeout_ns, const Lookout& lookout);
 
   // A segment is one part for each rank, end to end. These three must not run at the same time.
   void add_segment(u64 segment, Address first_part, u64 part_bytes);
   void remove_segment(Address own_part) { segments_.erase(own_part); }
-  Location locate(Address array, u64 bytes) const;
+  Location locate(const Call& call) const;
 
  private:
-  Status& status_of(u32 rank) const;
-  void post(Call& call);
-  Outcome run_lanes(const Call& call, const Program* program, const Lookout& lookout);
+  Status& status_of(u32 rank) const { return statuses_[rank]; }
+  Outcome agree(const Call& call, Waiter& waiter);
   Outcome conclude(const Call& call, Outcome outcome);
   Outcome barrier(u64 timeout_ns, const Lookout& lookout);
-  Outcome run_large(Call& call, u32 rung, const Location& location, const Lookout& lookout);
-  Outcome run_one_shot(Call& call, const Forest& forest, const Lookout& lookout);
+  Outcome run_at(Call call, const Rung& rung, const Location& location, const Lookout& lookout);
+  Way& way_for(const Call& call, const Rung& rung);
   bool all_in_segment(const Call& call, u64 segment) const;
   void run_in_place(const Call& call, const Forest& forest, const Location& location) const;
 
-  Member& member_;
+  Status* const statuses_;
   Bell& bell_;
-  const Ladder ladder_;
-  const std::vector<Forest> forests_;
+  std::vector<Peer> peers_;
+  Member member_ = {};
+  const Ladders ladders_;
+  Relay relay_;
   Exchange exchange_;
   const bool crowded_;
-  StoreTrial stores_;
   std::map<Address, Location> segments_;  // by the address of this rank's part
 };
 

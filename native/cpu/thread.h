@@ -12,20 +12,17 @@
 
 namespace p2ptree {
 
-// The team of one that runs the protocol. Its stores release by themselves, so it needs no fence.
+// A team of one.
 struct Thread {
   static constexpr u32 kSize = 1;
 
   static u32 rank() { return 0; }
   static bool all(bool value) { return value; }
-  static u32 sum(u32 value) { return value; }
-  static void sync() {}
 
   static u64 load_relaxed(const u64* flag) { return __atomic_load_n(flag, __ATOMIC_RELAXED); }
   static u64 load_acquire(const u64* flag) { return __atomic_load_n(flag, __ATOMIC_ACQUIRE); }
   static void store_relaxed(u64* flag, u64 value) { __atomic_store_n(flag, value, __ATOMIC_RELAXED); }
   static void store_released(u64* flag, u64 value) { __atomic_store_n(flag, value, __ATOMIC_RELEASE); }
-  static void release_fence() {}
 
   // On the CPU a post also publishes all that the rank did before it.
   static u64 load_post(const u64* word) { return load_acquire(word); }

@@ -3,10 +3,15 @@
 
 #include <sched.h>
 
+#include <functional>
+
 #include "../protocol.h"
-#include "rank.h"
+#include "thread.h"
 
 namespace p2ptree {
+
+// Called every few milliseconds of a wait. It may set the abort word, or throw.
+using Lookout = std::function<void()>;
 
 class Waiter {
  public:
@@ -20,10 +25,14 @@ class Waiter {
     polls_ = since_ns_ = 0;
   }
 
-  void all_arrived() {
-    if (since_ns_) Thread::store_relaxed(&status().waited_ns, member_.waited_ns += Thread::now_ns() - since_ns_);
+  // `last` is one more than the rank that was waited for, or 0.
+  void all_arrived(u32 last) {
+    if (since_ns_) Thread::store_relaxed(&status().waited_ns[last - 1], member_.waited_ns[last - 1] += Thread::now_ns() - since_ns_);
     reset();
   }
+
+  // Wakes whoever sleeps on the flag.
+  void publish(u64* flag, u64 count) { Thread::store_released(flag, count), bell_.ring(); }
 
   Outcome idle() {
     if (polls_++ < spins_) return Thread::pause(), kDone;

@@ -63,9 +63,14 @@ class Gate {
         return Thread::load_relaxed(&other.outcome) && Thread::load_relaxed(&other.finished) < number;
       };
       const auto is_lost = [&] { return std::any_of(statuses_, statuses_ + size_, has_given_up); };
+      const u64 started_ns = Thread::now_ns();
+      const Status *const end = statuses_ + size_, *last = end;  // to come
       const auto may_pass = [&] {
+        const Status* absent = std::find_if_not<const Status*>(statuses_, end, has_come);
+        if (absent == end) return true;
+        last = absent;
         const u64 abort_from = Thread::load_relaxed(&own.abort_from);
-        return (abort_from && abort_from <= number) || is_lost() || std::all_of(statuses_, statuses_ + size_, has_come);
+        return (abort_from && abort_from <= number) || is_lost();
       };
       if ((!wait_until(may_pass, timeout_ns()) || is_lost()) && !Thread::load_relaxed(&own.outcome)) {
         const Status* absent = std::find_if_not(statuses_, statuses_ + size_, has_come);
@@ -76,6 +81,7 @@ class Gate {
           Thread::store_released(&statuses_[rank].outcome, kTimeout);
         }
       }
+      if (last != end) __atomic_fetch_add(&own.gated_ns[last - statuses_], Thread::now_ns() - started_ns, __ATOMIC_RELAXED);
       __atomic_store_n(knock, 0, __ATOMIC_RELEASE);
     }
   }

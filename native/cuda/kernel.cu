@@ -35,15 +35,11 @@ P2PTREE_INLINE Outcome direct_block(Member& member, const Call& call, const Prog
     lanes = at<Lane>(program.lanes) + first_lanes[worker];
     lane_count = first_lanes[worker + 1] - first_lanes[worker];
   }
-  Worker<Warp> lanes_worker(member, call, lanes, lane_count);
-  Dispatcher dispatcher(member, call, steps);
+  Worker lanes_worker(member, call, lanes, lane_count);
+  Dispatcher dispatcher(member, call, steps, worker == 0 && threadIdx.x == 0);
   const bool needed = worker == 0 || program.order || lanes_worker.has_work();
   const Outcome outcome = needed ? lanes_worker.run(dispatcher) : kDone;
   if (!program.order) dispatcher.dismiss();
-  if (worker == 0 && threadIdx.x == 0) {
-    member.waited_ns += dispatcher.waited_ns();
-    Warp::store_relaxed(&at<Status>(member.status)->waited_ns, member.waited_ns);
-  }
   return outcome;
 }
 

@@ -31,6 +31,14 @@ struct Warp {
     return value;
   }
 
+  static P2PTREE_INLINE u32 most(u32 value) {
+    for (u32 distance = kSize / 2; distance; distance /= 2) {
+      const u32 other = __shfl_xor_sync(kWholeWarp, value, distance);
+      value = other > value ? other : value;
+    }
+    return value;
+  }
+
   static P2PTREE_INLINE u64 load_relaxed(const u64* flag) {
     u64 value;
     asm volatile("ld." P2PTREE_RELAXED ".global.u64 %0, [%1];" : "=l"(value) : "l"(flag) : "memory");
@@ -53,7 +61,6 @@ struct Warp {
   }
 
   static P2PTREE_INLINE void release_fence() { asm volatile(P2PTREE_FENCE ::: "memory"); }
-  static P2PTREE_INLINE void store_released(u64* flag, u64 value) { store_relaxed(flag, value); }
 
   // On a GPU a post publishes nothing but itself.
   static P2PTREE_INLINE u64 load_post(const u64* word) { return load_relaxed(word); }
@@ -88,10 +95,16 @@ P2PTREE_INLINE void store_pack(Address address, const Pack& pack) {
 }
 
 // A user's array may start anywhere and end within a pack: only `left` bytes may be touched.
+// After a part with an odd number of 16-bit values, a pack is half a word, three words and another half.
 P2PTREE_INLINE Pack load_user(Address address, u32 left) {
   if (left >= kPackBytes && address % kPackBytes == 0) return load_pack(address);
   const u32* words = at<u32>(address);
   if (left >= kPackBytes && address % 4 == 0) return {{words[0], words[1], words[2], words[3]}};
+  if (left >= kPackBytes && address % 2 == 0) {
+    const u32* inner = at<u32>(address + 2);
+    const u32 first = *at<u16>(address), a = inner[0], b = inner[1], c = inner[2], last = *at<u16>(address + 14);
+    return {{first | a << 16, a >> 16 | b << 16, b >> 16 | c << 16, c >> 16 | last << 16}};
+  }
   u64 low = 0, high = 0;
 #pragma unroll 1
   for (u32 i = left < kPackBytes ? left : kPackBytes; i--;) {
@@ -105,6 +118,11 @@ P2PTREE_INLINE void store_user(Address address, u32 left, const Pack& pack) {
   if (left >= kPackBytes && address % kPackBytes == 0) return store_pack(address, pack);
   if (left >= kPackBytes && address % 4 == 0) {
     for (u32 i = 0; i < 4; ++i) at<u32>(address)[i] = pack.words[i];
+    return;
+  }
+  if (left >= kPackBytes && address % 2 == 0) {
+    *at<u16>(address) = u16(pack.words[0]), *at<u16>(address + 14) = u16(pack.words[3] >> 16);
+    for (u32 i = 0; i < 3; ++i) at<u32>(address + 2)[i] = pack.words[i] >> 16 | pack.words[i + 1] << 16;
     return;
   }
   u64 low = u64(pack.words[1]) << 32 | pack.words[0], high = u64(pack.words[3]) << 32 | pack.words[2];

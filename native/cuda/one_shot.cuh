@@ -1,5 +1,5 @@
-// A small message in one trip with no fence: every device pushes its input to all the others and
-// does the whole sum itself. Each 64-bit word carries 32 bits of data and the low half of the call's
+// A small message in one trip with no fence: every device pushes to each other what that one
+// needs of its input, and makes its whole result itself. Each 64-bit word carries 32 bits of data and the low half of the call's
 // number, and a 64-bit store arrives whole.
 //
 // Calls use two buffers in turn. A sender reaches call k + 2 only after it has seen the receiver's
@@ -31,30 +31,36 @@ class OneShot {
 
   P2PTREE_INLINE void push() const {
     for (u32 offset = first_; offset < call_.bytes; offset += stride_) {
-      const Pack pack = load_user(call_.input + offset, call_.bytes - offset);
+      Pack pack;
 #pragma unroll 1
-      for (u32 rank = 0; rank < member_.size; ++rank)
-        if (sends(member_.rank, rank)) store(peer(rank).shot_out, offset, pack);
+      for (u32 rank = 0; rank < member_.size; ++rank) {
+        if (rank == 0 || input_has_parts(call_)) pack = load_input(rank, offset);
+        if (sends(call_, member_.rank, rank)) store(peer(rank).shot_out, offset, pack);
+      }
     }
   }
 
   P2PTREE_INLINE Outcome collect(const u64* order) const {
     if (!call_.output) return kDone;
     const bool copies = !combines(call_) || member_.size == 1;
-    for (u32 offset = first_; offset < call_.bytes; offset += stride_) {
-      Pack packs[1];
-      Outcome outcome = fetch(combines(call_) ? order[0] : call_.root, offset, packs[0]);
-      if (!copies) {
-        Sum<1> sum(call_, packs);
 #pragma unroll 1
-        for (u32 i = 1; i < member_.size && outcome == kDone; ++i) {
-          outcome = fetch(order[i], offset, packs[0]);
-          sum.add(packs, 0);
+    for (u32 owner = 0; owner < (output_has_parts(call_) ? member_.size : 1); ++owner) {
+      const u32 first = combines(call_) ? order[0] : output_has_parts(call_) ? owner : call_.root;
+      for (u32 offset = first_; offset < call_.bytes; offset += stride_) {
+        Pack packs[1];
+        Outcome outcome = fetch(first, offset, packs[0]);
+        if (!copies) {
+          Sum<1> sum(call_, packs);
+#pragma unroll 1
+          for (u32 i = 1; i < member_.size && outcome == kDone; ++i) {
+            outcome = fetch(order[i], offset, packs[0]);
+            sum.add(packs, 0);
+          }
+          sum.end(ending_of(call_, true, member_.size, 0), packs);
         }
-        sum.end(ending_of(call_, true, member_.size, 0), packs);
+        if (outcome != kDone) return outcome;
+        store_user(call_.output + output_offset(call_, owner) + offset, call_.bytes - offset, packs[0]);
       }
-      if (outcome != kDone) return outcome;
-      store_user(call_.output + offset, call_.bytes - offset, packs[0]);
     }
     return kDone;
   }
@@ -65,7 +71,7 @@ class OneShot {
     if (!member_.shot_bytes) return;
     const u32 offset = u32(call_.number / 2) * kPackBytes & (member_.shot_bytes - 1);
     for (u32 rank = Warp::rank(); rank < member_.size; rank += Warp::kSize) {
-      const bool arriving = in_use && offset < call_.bytes && sends(rank, member_.rank);
+      const bool arriving = in_use && offset < call_.bytes && sends(call_, rank, member_.rank);
       if (rank != member_.rank && !arriving) store(peer(rank).shot_in, offset, Pack{});
     }
   }
@@ -73,7 +79,9 @@ class OneShot {
  private:
   P2PTREE_INLINE const Peer& peer(u32 rank) const { return at<Peer>(member_.peers)[rank]; }
 
-  P2PTREE_INLINE bool sends(u32 from, u32 to) const { return from != to && gives(call_, from) && gets(call_, to); }
+  P2PTREE_INLINE Pack load_input(u32 owner, u32 offset) const {
+    return load_user(call_.input + input_offset(call_, owner) + offset, call_.bytes - offset);
+  }
 
   // A pack's halves lie in two planes, so that each of a warp's stores is contiguous.
   P2PTREE_INLINE Address line(Address buffers, u32 offset, u32 half) const {
@@ -87,7 +95,7 @@ class OneShot {
 
   P2PTREE_INLINE Outcome fetch(u32 rank, u32 offset, Pack& pack) const {
     if (rank == member_.rank) {
-      pack = load_user(call_.input + offset, call_.bytes - offset);
+      pack = load_input(rank, offset);
       return kDone;
     }
     const Address buffers = peer(rank).shot_in;

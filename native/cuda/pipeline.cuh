@@ -4,8 +4,8 @@
 //   other warps                 | move 0                 | move 1                  | move 2
 #pragma once
 
-#include "../protocol.h"
 #include "arithmetic.cuh"
+#include "lanes.cuh"
 
 namespace p2ptree {
 
@@ -51,24 +51,26 @@ class WaitLimit {
 // The first warp's side of the pipeline.
 class Dispatcher {
  public:
-  P2PTREE_INLINE Dispatcher(const Member& member, const Call& call, Step* steps)
-      : limit_(member, call), steps_(steps), started_ns_(Warp::now_ns()) {}
+  P2PTREE_INLINE Dispatcher(Member& member, const Call& call, Step* steps, bool keeps_time)
+      : member_(member), limit_(member, call), steps_(steps), started_ns_(Warp::now_ns()), keeps_time_(keeps_time) {}
 
   P2PTREE_INLINE bool busy() const { return begun_ != moved_; }
   P2PTREE_INLINE bool has_room() const { return begun_ - moved_ < kStepsInFlight; }
   P2PTREE_INLINE Step& next() { return steps_[begun_ % kStepsInFlight]; }
   P2PTREE_INLINE void start() { arrive<kBegunBarriers>(begun_++); }
   P2PTREE_INLINE void signalled() { limit_.reset(); }
-  P2PTREE_INLINE u64 waited_ns() const { return waited_ns_; }
 
   P2PTREE_INLINE const Step& await_oldest() {
     await<kMovedBarriers>(moved_);
     return steps_[moved_++ % kStepsInFlight];
   }
 
-  P2PTREE_INLINE void all_arrived() {
+  // `last` is one more than the rank that was waited for, or 0.
+  P2PTREE_INLINE void all_arrived(u32 last) {
     limit_.reset();
-    waited_ns_ = Warp::now_ns() - started_ns_;
+    const long long waited_ns = Warp::now_ns() - started_ns_;
+    if (last && keeps_time_ && waited_ns > 0)
+      Warp::store_relaxed(&at<Status>(member_.status)->waited_ns[last - 1], member_.waited_ns[last - 1] += waited_ns);
   }
 
   P2PTREE_INLINE Outcome idle() {
@@ -82,10 +84,12 @@ class Dispatcher {
   }
 
  private:
+  Member& member_;
   WaitLimit limit_;
   Step* steps_;
   u32 begun_ = 0, moved_ = 0;
-  u64 started_ns_, waited_ns_ = 0;
+  const u64 started_ns_;
+  const bool keeps_time_;  // one thread of the device does
 };
 
 // Moves the packs at `offset`, `offset + stride`, ... Each is read once and written once a target.

@@ -17,16 +17,21 @@ bool look_up(nb::handle codes, nb::handle key, u32& code) {
   return found && nb::try_cast(nb::handle(found), code);
 }
 
-bool overlap(Address a, Address b, u64 bytes) { return a && b && (a > b ? a - b : b - a) < bytes; }
+bool overlap(Address a, u64 a_bytes, Address b, u64 b_bytes) { return a && b && a < b + b_bytes && b < a + a_bytes; }
 
-// An output may be its own device's input, and otherwise shares memory with nothing.
-bool outputs_lie_apart(const ProcessCall& call) {
+// An output shares memory with nothing, unless it is in place: its own device's message is where its input's is.
+bool outputs_lie_apart(const ProcessCall& call, u32 first_rank, u32 size) {
+  const Call& common = call.common;
+  const u64 given = input_bytes(common, size), got = output_bytes(common, size);
+  u32 rank = first_rank;
   for (const Part& part : call.parts) {
+    const bool in_place = part.output + output_offset(common, rank) == part.input + input_offset(common, rank);
     for (const Part& other : call.parts) {
       const bool own = &other == &part;
-      if (!own && overlap(part.output, other.output, call.common.bytes)) return false;
-      if (!(own && part.output == part.input) && overlap(part.output, other.input, call.common.bytes)) return false;
+      if (!own && overlap(part.output, got, other.output, got)) return false;
+      if (!(own && in_place) && overlap(part.output, got, other.input, given)) return false;
     }
+    ++rank;
   }
   return true;
 }
@@ -39,10 +44,10 @@ bool is_about_arguments(const nb::python_error& error) {
 }
 
 template <class Build>
-std::optional<ProcessCall> attempt(Build build) {
+std::optional<ProcessCall> attempt(u32 first_rank, u32 size, Build build) {
   ProcessCall call;
   try {
-    if (build(call) && outputs_lie_apart(call)) return call;
+    if (build(call) && outputs_lie_apart(call, first_rank, size)) return call;
   } catch (const nb::python_error& error) {
     if (!is_about_arguments(error)) throw;
   } catch (const nb::cast_error&) {
@@ -87,19 +92,20 @@ bool CallBuilder::begin(ProcessCall& call, u32 size, u32 collective, nb::handle 
          call.common.root < size;
 }
 
-bool CallBuilder::add_part(ProcessCall& call, u32 rank, nb::handle array, nb::handle out, nb::handle stream) const {
+bool CallBuilder::add_part(ProcessCall& call, u32 rank, u32 size, nb::handle array, nb::handle out, nb::handle stream) const {
   Call& common = call.common;
   Array input;
   if (!read(array, input)) return false;
-  if (call.parts.empty()) common.bytes = input.bytes, common.type = input.type;
+  if (call.parts.empty()) common.bytes = input_has_parts(common) ? input.bytes / size : input.bytes, common.type = input.type;
   else if ((input.gpu == kHostMemory) != (call.parts[0].gpu == kHostMemory)) return false;
-  if (input.bytes != common.bytes || input.type != common.type) return false;
+  if (input.bytes != input_bytes(common, size) || input.type != common.type || (has_parts(common) && !out.is_valid())) return false;
 
   Part part = {input.address, 0, input.gpu, 0};
   if (out.is_valid() ? gets(common, rank) : writes_in_place(common, rank)) {
     Array output = input;
     if (out.is_valid() && !read(out, output)) return false;
-    if (!output.writable || output.bytes != input.bytes || output.type != input.type || output.gpu != input.gpu) return false;
+    if (!output.writable || output.bytes != output_bytes(common, size)) return false;
+    if (output.type != input.type || output.gpu != input.gpu) return false;
     part.output = output.address;
   }
   if (input.gpu != kHostMemory)
@@ -111,8 +117,8 @@ bool CallBuilder::add_part(ProcessCall& call, u32 rank, nb::handle array, nb::ha
 
 std::optional<ProcessCall> CallBuilder::for_rank(u32 rank, u32 size, int gpu, u32 collective, nb::handle array,
                                                  nb::handle op, nb::handle root, nb::handle out, nb::handle stream) const {
-  return attempt([&](ProcessCall& call) {
-    return begin(call, size, collective, op, root) && add_part(call, rank, array, out.is_none() ? nb::handle() : out, stream) &&
+  return attempt(rank, size, [&](ProcessCall& call) {
+    return begin(call, size, collective, op, root) && add_part(call, rank, size, array, out.is_none() ? nb::handle() : out, stream) &&
            (call.parts[0].gpu == kHostMemory || call.parts[0].gpu == gpu);
   });
 }
@@ -123,11 +129,11 @@ std::optional<ProcessCall> CallBuilder::for_devices(u32 size, u32 collective, nb
   const size_t count = size ? size : nb::len(arrays);
   for (const nb::handle list : {arrays, outs, streams})
     if (!list.is_none() && !is_list_of(list, count)) return std::nullopt;
-  return attempt([&](ProcessCall& call) {
+  return attempt(0, count, [&](ProcessCall& call) {
     if (count > kMaxDevices || !begin(call, count, collective, op, root)) return false;
     call.parts.reserve(count);
     for (u32 rank = 0; rank < count; ++rank)
-      if (!add_part(call, rank, entry(arrays, rank), outs.is_none() ? nb::object() : entry(outs, rank), entry(streams, rank)))
+      if (!add_part(call, rank, count, entry(arrays, rank), outs.is_none() ? nb::object() : entry(outs, rank), entry(streams, rank)))
         return false;
     return true;
   });

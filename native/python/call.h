@@ -43,7 +43,7 @@ class CallBuilder {
   };
 
   bool begin(ProcessCall& call, u32 size, u32 collective, nb::handle op, nb::handle root) const;
-  bool add_part(ProcessCall& call, u32 rank, nb::handle array, nb::handle out, nb::handle stream) const;
+  bool add_part(ProcessCall& call, u32 rank, u32 size, nb::handle array, nb::handle out, nb::handle stream) const;
   bool read(nb::handle object, Array& array) const;
 
   nb::dict libraries_, types_, ops_;

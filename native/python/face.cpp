@@ -12,7 +12,8 @@ void run_on_pool(Pool& pool, const ProcessCall& call) {
   pool.run(call.common, arrays);
 }
 
-Lookout lookout_of(nb::handle membership) {
+// Running Python code also runs signal handlers, which is how Ctrl-C ends a wait.
+static Lookout lookout_of(nb::handle membership) {
   return [membership] {
     const nb::gil_scoped_acquire locked;
     membership.attr(NAME("look_out"))();
@@ -23,8 +24,7 @@ u32 run_on_rank(Rank& rank, const ProcessCall& asked, nb::handle membership) {
   Call call = asked.common;
   call.timeout_ns = nanoseconds(nb::cast<double>(membership.attr(NAME("wait_s"))));
   call.input = asked.parts.at(0).input, call.output = asked.parts[0].output;
-  const bool in_place = !call.output || call.output == call.input;
-  const Location location = in_place ? rank.locate(call.input, call.bytes) : Location{};  // the GIL guards segments
+  const Location location = rank.locate(call);  // the GIL guards segments
   const nb::gil_scoped_release unlocked;
   return rank.run(call, location, lookout_of(membership));
 }
@@ -49,7 +49,8 @@ void Face::collective(nb::pointer_and_handle<Face> self, u32 collective, nb::han
     auto call = face.rank_ ? face.builder_.for_rank(*face.rank_, face.size_, face.gpu_, collective, array, op, root, out, stream)
                            : face.builder_.for_devices(face.size_, collective, array, op, root, out, stream);
     if (!call) self.h.attr(NAME("run_checked"))(collective, array, op, root, out, stream);
-    else if (!face.take_shortcut(self.h, *call)) self.h.attr(NAME("run"))(std::move(*call));
+    else if (face.take_shortcut(self.h, *call)) face.count(*call);
+    else self.h.attr(NAME("run"))(std::move(*call));
   });
 }
 

@@ -15,9 +15,6 @@ namespace p2ptree {
 void run_on_pool(Pool& pool, const ProcessCall& call);
 u32 run_on_rank(Rank& rank, const ProcessCall& call, nb::handle membership);
 
-// Running Python code also runs signal handlers, which is how Ctrl-C ends a wait.
-Lookout lookout_of(nb::handle membership);
-
 class Face : public Turn {
  public:
   // With no `rank` the process holds all `size` devices, or any number if that is 0.
@@ -27,6 +24,13 @@ class Face : public Turn {
   static void collective(nb::pointer_and_handle<Face> self, u32 collective, nb::handle array, nb::handle op,
                          nb::handle root, nb::handle out, nb::handle stream);
 
+  // Adds a call that has been made to the totals. `run` does so for its own.
+  void count(const ProcessCall& call) {
+    auto& [calls, bytes] = totals.at(call.common.collective);
+    ++calls, bytes += whole_bytes(call.common, size_);
+  }
+
+  std::vector<std::tuple<u64, u64>> totals{kAgreement};  // calls and bytes, by collective
   nb::object shortcut = nb::none();  // a Rank if there is a `rank`, or else a Pool
 
  private:

@@ -17,9 +17,17 @@ using namespace p2ptree;
 namespace {
 
 using Unlocked = nb::call_guard<nb::gil_scoped_release>;
+using LadderLists = std::vector<std::vector<std::tuple<u64, bool, std::vector<Tree>>>>;
 using PartTuple = std::tuple<Address, Address, std::optional<int>, u64>;
 
-std::vector<Forest> forests_of(const std::vector<std::vector<Tree>>& plans) { return {plans.begin(), plans.end()}; }
+Ladders ladders_of(const LadderLists& lists) {
+  Ladders ladders;
+  for (const auto& list : lists) {
+    auto& rungs = ladders.by_collective.emplace_back();
+    for (const auto& [max_bytes, one_shot, trees] : list) rungs.push_back({max_bytes, one_shot, Forest(trees)});
+  }
+  return ladders;
+}
 
 void make_call(ProcessCall* call, u32 collective, u64 bytes, u32 type, u32 op, u32 root, const std::vector<PartTuple>& parts,
                u64 label) {
@@ -113,6 +121,8 @@ void bind_calls(nb::module_& m) {
   nb::class_<Face, Turn>(m, "Face")
       .def(nb::init<const CallBuilder&, std::optional<u32>, u32, std::optional<int>>(), nb::arg(), any, nb::arg(), any)
       .def("collective", Face::collective, nb::arg(), any, any, any, any, any)
+      .def("count", &Face::count)
+      .def_ro("totals", &Face::totals)
       .def_rw("shortcut", &Face::shortcut, nb::for_setter(any));
 
   m.def("posted_call", posted_call);
@@ -121,27 +131,17 @@ void bind_calls(nb::module_& m) {
 
 void bind_cpu(nb::module_& m) {
   nb::class_<Pool>(m, "Pool")
-      .def("__init__",
-           [](Pool* pool, u32 size, std::vector<u64> limits, const std::vector<std::vector<Tree>>& plans, u32 threads) {
-             new (pool) Pool(size, Ladder(std::move(limits)), forests_of(plans), threads);
-           })
+      .def("__init__", [](Pool* pool, u32 size, const LadderLists& lists, u32 threads) { new (pool) Pool(size, ladders_of(lists), threads); })
       .def("run", run_on_pool)
       .def("stop", &Pool::stop);
 
-  nb::class_<Exchange>(m, "Exchange")
-      .def(nb::init<u32, u32, Address, u64, u64>())
-      .def_static("bytes_for", Exchange::bytes_for);
-
   nb::class_<Rank>(m, "Rank")
       .def("__init__",
-           [](Rank* rank, Address member, Address bell, std::vector<u64> limits,
-              const std::vector<std::vector<Tree>>& plans, const Exchange& exchange, bool crowded) {
-             new (rank) Rank(member, bell, Ladder(std::move(limits)), forests_of(plans), exchange, crowded);
+           [](Rank* self, u32 rank, u32 size, Address scratch, const LadderLists& lists, std::tuple<u64, u64> chunk_bytes, bool crowded) {
+             new (self) Rank(rank, size, scratch, ladders_of(lists), {std::get<0>(chunk_bytes), std::get<1>(chunk_bytes)}, crowded);
            })
+      .def_static("scratch_bytes", Rank::scratch_bytes)
       .def("run", run_on_rank)
-      .def("recover",
-           [](Rank& rank, double timeout_s, nb::handle membership) -> u32 { return rank.recover(nanoseconds(timeout_s), lookout_of(membership)); },
-           Unlocked())
       .def("add_segment", &Rank::add_segment)
       .def("remove_segment", &Rank::remove_segment);
 

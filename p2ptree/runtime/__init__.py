@@ -14,9 +14,19 @@ from p2ptree.runtime.membership.meeting import meet, share
 from p2ptree.runtime.membership.waiting import doze, grace_s, nap, wait_until
 from p2ptree.runtime.reducer import Reducer, all_reduce
 from p2ptree.runtime.settings import log
-from p2ptree.runtime.tables import ALL_REDUCE, BROADCAST, REDUCE, TYPE_NAMES
+from p2ptree.runtime.stats import Stats
+from p2ptree.runtime.tables import (
+    ALL_GATHER,
+    ALL_REDUCE,
+    BROADCAST,
+    COLLECTIVES,
+    REDUCE,
+    REDUCE_SCATTER,
+    TYPE_NAMES,
+)
 
 __all__ = ["Communicator", "Reducer", "all_reduce"]
-__all__ += ["ALL_REDUCE", "BROADCAST", "REDUCE", "TYPE_NAMES", "Endpoint", "communicator_on", "seconds"]
+__all__ += ["ALL_GATHER", "ALL_REDUCE", "BROADCAST", "COLLECTIVES", "REDUCE", "REDUCE_SCATTER", "TYPE_NAMES"]
+__all__ += ["Endpoint", "Stats", "communicator_on", "seconds"]
 __all__ += ["ALARM_TAG", "Bytes", "Delivery", "Failure", "meet", "share"]
 __all__ += ["doze", "grace_s", "keep", "log", "nap", "on_fork", "release", "wait_until"]

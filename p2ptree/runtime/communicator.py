@@ -19,7 +19,7 @@ from p2ptree.runtime.calls.views import View, dtype_of, type_code
 from p2ptree.runtime.endpoint import Endpoint
 from p2ptree.runtime.membership import lifetime
 from p2ptree.runtime.membership.machines import Machines
-from p2ptree.runtime.tables import ALL_REDUCE, BROADCAST, REDUCE
+from p2ptree.runtime.tables import ALL_GATHER, ALL_REDUCE, BROADCAST, REDUCE, REDUCE_SCATTER
 
 
 class Communicator:
@@ -62,6 +62,14 @@ class Communicator:
     def broadcast(self, array: Any, root: int = 0, *, stream: Any = None) -> None:
         """The array becomes a copy of the root's."""
         self._endpoint.collective(BROADCAST, array, "sum", root, None, stream)
+
+    def reduce_scatter(self, array: Any, op: str = "sum", *, out: Any, stream: Any = None) -> None:
+        """`out` becomes this rank's part of the reduction. It may be that slice of `array`."""
+        self._endpoint.collective(REDUCE_SCATTER, array, op, 0, out, stream)
+
+    def all_gather(self, array: Any, *, out: Any, stream: Any = None) -> None:
+        """`out` becomes every rank's array, in rank order. `array` may be this rank's slice of it."""
+        self._endpoint.collective(ALL_GATHER, array, "sum", 0, out, stream)
 
     def barrier(self) -> None:
         """Returns when all ranks have called it, and this rank's earlier calls have ended."""
@@ -106,6 +114,10 @@ class Communicator:
                 lengths = _lengths(shape, element)
             largest_bytes = max(endpoint.gather(math.prod(lengths) * element.itemsize, int, "empty"))
             return endpoint.cpu.empty(lengths, element, largest_bytes)
+
+    def stats(self) -> dict[str, Any]:
+        """This rank's calls and bytes by collective, and its seconds spent waiting for each rank."""
+        return self._endpoint.stats.to_dict()
 
     def synchronize(self) -> None:
         """Waits for this rank's GPU calls, and raises what went wrong in them."""

@@ -1,6 +1,6 @@
 """One rank's end of a job. A Communicator and a torch group are faces of it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from copy import copy
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -19,7 +19,9 @@ from p2ptree.runtime.membership.leaders import Leaders, Network
 from p2ptree.runtime.membership.lifelines import JoinedMembership
 from p2ptree.runtime.membership.machines import Machines
 from p2ptree.runtime.membership.turns import Turns
-from p2ptree.runtime.schedules.ladders import cpu_ladder, ladder_named
+from p2ptree.runtime.schedules.ladders import cpu_ladders, ladders_named
+from p2ptree.runtime.stats import Stats, Usage
+from p2ptree.runtime.tables import COLLECTIVES
 
 if TYPE_CHECKING:
     from p2ptree.runtime.engines.cuda.engine import CudaEngine
@@ -28,7 +30,10 @@ T = TypeVar("T")
 
 
 class Endpoint(Turns):
-    """Opening waits for all ranks. Of a job on several machines, each leader brings a `network`."""
+    """Opening waits for all ranks. Of a job on several machines, each leader brings a `network`.
+
+    Endpoints that are one group to the user share their `stats`.
+    """
 
     cpu: SharedMemoryEngine  # of this machine's ranks
     _host: HostEngine  # takes arrays in host memory
@@ -41,10 +46,13 @@ class Endpoint(Turns):
         device: int | None,
         timeout_s: float,
         network: Network | None = None,
+        stats: Stats | None = None,
     ) -> None:
         super().__init__("Communicator", BUILDER, machines.rank, machines.size, device)
         self.rank, self.size, self.device, self._timeout_s = machines.rank, machines.size, device, timeout_s
         self._log = settings.log()
+        self.stats = stats or Stats(repr(name), machines.numbers[machines.rank])
+        self._close_stats: Callable[[], None] | None = None
         numbers = [machines.numbers[rank] for rank in machines.neighbours]
         self.membership = JoinedMembership(timeout_s, machines.local_rank, numbers, bool(machines.others))
         self.membership.on_failure.append(self._refuse_from_now_on)
@@ -60,8 +68,8 @@ class Endpoint(Turns):
             raise
 
     def _open_engines(self, machines: Machines) -> None:
-        ladder = cpu_ladder(range(len(machines.neighbours)))
-        self._main = self._host = self.cpu = SharedMemoryEngine(self.membership, ladder)
+        ladders = cpu_ladders(range(len(machines.neighbours)))
+        self._main = self._host = self.cpu = SharedMemoryEngine(self.membership, ladders)
         if self.device is not None:
             from p2ptree.runtime.engines.cuda.placement import open_in_job
 
@@ -69,12 +77,22 @@ class Endpoint(Turns):
             self.membership.lookouts.append(self._gpu.check)
             self.membership.watch(self._gpu.board.abort_lost_calls)  # a kernel waits while the caller goes on
         if machines.local_rank == 0:
-            self._log.info("plan for %d ranks: %s", self.cpu.size, ladder_named(self._main.ladder))
+            self._log.info("plan for %d ranks: %s", self.cpu.size, ladders_named(self._main.ladders))
         if machines.others:
             self._main = MachinesEngine(machines, self._leaders, self.cpu, self._gpu, self.device)
             self._host = self._main
             self._main.agree("its opening")
         self.shortcut = self._main.native
+        self._follow_usage()
+
+    def _follow_usage(self) -> None:
+        engines = {self._main, self._host}
+
+        def usage() -> Usage:
+            waits_s = zip(*(engine.waited_for_s() for engine in engines), strict=True)
+            return Usage(dict(zip(COLLECTIVES, self.totals, strict=False)), list(map(sum, waits_s)))
+
+        self._close_stats = self.stats.follow(usage)
 
     @property
     def uses_gpus(self) -> bool:
@@ -119,10 +137,15 @@ class Endpoint(Turns):
         else:
             self._main.agree("an array in host memory")
             self._host.run(call)
+        self.count(call)
 
     def run_checked(self, *arguments: Any) -> None:
         with self.checking():
             checked = checked_for_rank(self.rank, self.size, self.device, *arguments)
+        if words := checked.foreign_words:
+            source, _, stream, _ = checked.operands[0]
+            if source.gpu is None or not _is_capturing(stream):  # a graph holds only data calls
+                self._main.agree(words, wait=False)
         checked.send(self.run)
 
     @contextmanager
@@ -199,17 +222,22 @@ class Endpoint(Turns):
 
     def _release(self, abandon: bool) -> None:
         gpu, leaders, membership = self._gpu, self._leaders, self.membership
-        cpu = vars(self).pop("cpu", None)
+        close_stats, self._close_stats = self._close_stats, None
+        vars(self).pop("cpu", None)
         self._gpu, self._leaders, membership.is_asked_to_leave = None, None, False
         self._main = self._host = HostEngine()
         self.shortcut = None
         with ExitStack() as closing:
+            if close_stats:
+                closing.callback(close_stats)
             if leaders:
                 closing.callback(lambda: leaders.close(membership.leave()))
             closing.callback(membership.close)
             if gpu:
                 gpu.close(abandon)
-        if cpu:
-            calls, waits_s = zip(*(engine.board.usage() for engine in (cpu, gpu) if engine), strict=True)
-            line = "rank %d spent %.3f s of %d calls waiting for other ranks"
-            self._log.info(line, membership.numbers[membership.rank], sum(waits_s), sum(calls))
+
+
+def _is_capturing(stream: int) -> bool:
+    from p2ptree.runtime.gpu.current import is_capturing
+
+    return is_capturing(stream)

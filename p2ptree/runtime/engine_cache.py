@@ -6,13 +6,12 @@ from typing import Any
 
 from p2ptree._native import Call
 from p2ptree.errors import InputError
-from p2ptree.planning import Rung
 from p2ptree.runtime.calls.building import BUILDER, checked_for_devices
 from p2ptree.runtime.engines.cpu.pool import PoolEngine
 from p2ptree.runtime.engines.interface import Engine
 from p2ptree.runtime.engines.options import Options
 from p2ptree.runtime.membership.turns import Turns
-from p2ptree.runtime.schedules.ladders import ladder_named
+from p2ptree.runtime.schedules.ladders import Ladders, ladders_named
 from p2ptree.runtime.settings import log
 
 Placement = tuple[int | None, ...]  # each device's GPU, or None for host memory
@@ -58,14 +57,14 @@ class EngineCache(Turns):
             self._engines.pop(next(iter(self._engines))).close(abandon=False)
         engine: Engine
         if placement[0] is None:
-            engine = PoolEngine(self._options.host_ladder(len(placement)))
+            engine = PoolEngine(self._options.host_ladders(len(placement)))
         else:
             from p2ptree.runtime.engines.cuda.placement import open_in_process
 
             engine = open_in_process(self._options, [gpu for gpu in placement if gpu is not None])
         self._engines[placement] = engine
         where = "the CPU" if placement[0] is None else f"GPUs {list(placement)}"
-        log().info("plan for %d devices on %s: %s", len(placement), where, ladder_named(engine.ladder))
+        log().info("plan for %d devices on %s: %s", len(placement), where, ladders_named(engine.ladders))
         return engine
 
     def gpus_for(self, known: Sequence[int | None]) -> Placement:
@@ -81,12 +80,12 @@ class EngineCache(Turns):
             f"lists[{known.index(None)}] has no GPU array to show its GPU; give the Reducer its devices"
         )
 
-    def latest_ladder(self) -> Sequence[Rung]:
+    def latest_ladders(self) -> Ladders:
         if self.latest is not None:
-            return self.latest.ladder
+            return self.latest.ladders
         if self._options.topology is None and self._options.plan is None:
             raise InputError("the plan depends on where the arrays are; make a call first")
-        return self._options.host_ladder(self.device_count or 0)
+        return self._options.host_ladders(self.device_count or 0)
 
     def synchronize(self) -> None:
         if self._engines:

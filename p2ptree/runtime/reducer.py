@@ -12,7 +12,7 @@ from p2ptree.runtime.engines.options import Options
 from p2ptree.runtime.membership import lifetime
 from p2ptree.runtime.membership.forking import on_fork
 from p2ptree.runtime.schedules.ladders import plan_for
-from p2ptree.runtime.tables import ALL_REDUCE, BROADCAST, REDUCE
+from p2ptree.runtime.tables import ALL_GATHER, ALL_REDUCE, BROADCAST, REDUCE, REDUCE_SCATTER
 from p2ptree.topology import Topology
 
 _KEPT_REDUCERS = 8
@@ -74,6 +74,23 @@ class Reducer:
         """Every array, or every array of `out`, becomes a copy of `arrays[root]`."""
         self._engines.collective(BROADCAST, arrays, "sum", root, out, streams)
 
+    def reduce_scatter(
+        self,
+        arrays: Sequence[Any],
+        op: str = "sum",
+        *,
+        out: Sequence[Any],
+        streams: Sequence[Any] | None = None,
+    ) -> None:
+        """`out[i]` becomes part i of the reduction, of as many equal parts as there are devices."""
+        self._engines.collective(REDUCE_SCATTER, arrays, op, 0, out, streams)
+
+    def all_gather(
+        self, arrays: Sequence[Any], *, out: Sequence[Any], streams: Sequence[Any] | None = None
+    ) -> None:
+        """Every array of `out` becomes all of the arrays, end to end. They may be of any type."""
+        self._engines.collective(ALL_GATHER, arrays, "sum", 0, out, streams)
+
     def average(self, lists: Sequence[Sequence[Any]]) -> list[list[Any]]:
         """Averages each position of the devices' lists, in place, and returns the lists.
 
@@ -97,8 +114,8 @@ class Reducer:
         return complete
 
     def plan_for(self, nbytes: int | None = None) -> Plan:
-        """The plan for a message of that size (None: a large one) among the arrays of the latest call."""
-        return plan_for(self._engines.latest_ladder(), nbytes)
+        """The allreduce plan for that size (None: a large one) among the arrays of the latest call."""
+        return plan_for(self._engines.latest_ladders()["all_reduce"], nbytes)
 
     def synchronize(self) -> None:
         """Waits for the GPUs, and raises what went wrong there."""

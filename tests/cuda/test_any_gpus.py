@@ -21,7 +21,7 @@ from reference import (
 )
 
 import p2ptree
-from p2ptree.runtime.tables import ROOT, SLOTS
+from p2ptree.runtime.tables import ALL_REDUCE, REDUCE_SCATTER, ROOT, SLOTS
 from p2ptree.topology import synthetic
 
 GPUS = cupy.cuda.runtime.getDeviceCount()
@@ -32,11 +32,14 @@ def spread(devices):
     return [device % GPUS for device in range(devices)]
 
 
-def counts_for(reducer):
+def counts_for(reducer, collective=ALL_REDUCE):
     """Empty, tiny, ragged, each side of every change of plan, and several times all of the rings."""
     engine = reducer._engines.latest
-    layout, limits = engine.fabric.layout, [rung.max_nbytes for rung in engine.ladder[:-1]]
-    slices = sum(lane.role == ROOT for lane in layout.programs[-1].lanes)
+    layout = engine.fabric.layout
+    *smaller, largest = (program for program in layout.programs if program.collective == collective)
+    limits = [program.max_nbytes for program in smaller]
+    roots = [lane for lane in largest.lanes if lane.role == ROOT]
+    slices = sum(collective == ALL_REDUCE or lane.owner == 0 for lane in roots)
     ring_bytes = SLOTS * layout.tuning.slot_bytes * slices
     edges = [limit // 4 + extra for limit in limits if limit < 2**20 for extra in (0, 1)]
     return [0, 1, 1027, *edges, 3 * ring_bytes // 4 + 5]
@@ -55,6 +58,51 @@ def test_sums_are_exact_for_every_count_of_devices(devices):
                 expected = np.resize(exact_result(inputs), count)
                 if not all(np.array_equal(array.get(), expected) for array in arrays):
                     assert_all_equal(arrays, expected, (algorithm, count))  # far slower, and says where
+
+
+def own_parts(wholes):
+    return [whole.reshape(len(wholes), -1)[rank] for rank, whole in enumerate(wholes)]
+
+
+@pytest.mark.parametrize("devices", [1, 2, 3, 5, 8])
+def test_parts_are_exact_for_every_count_of_devices(devices):
+    with p2ptree.Reducer(timeout=60) as reducer:
+        reducer.all_reduce(upload(exact_inputs(devices, 1), spread(devices)))
+        for count in counts_for(reducer, REDUCE_SCATTER)[1:]:
+            inputs = exact_inputs(devices, min(devices * count, PERIOD))
+            wholes = upload((np.resize(values, devices * count) for values in inputs), spread(devices))
+            reducer.reduce_scatter(wholes, out=own_parts(wholes))
+            reducer.all_gather(own_parts(wholes), out=wholes)
+            expected = np.resize(exact_result(inputs), devices * count)
+            assert all(np.array_equal(whole.get(), expected) for whole in wholes), count
+
+
+@pytest.mark.parametrize("algorithm", ["auto", "pairing", "forest"])
+def test_odd_parts_have_the_cpus_bits_and_only_out_is_written(algorithm):
+    machine = p2ptree.probe() if GPUS >= 5 else synthetic(5, "none")
+    devices = [4, 0, 3, 1, 2]
+    gpus = [device % GPUS for device in devices]
+    with p2ptree.Reducer(machine, devices, algorithm, timeout=60) as reducer:
+        for dtype, op in zip(itertools.cycle(FLOATS + INTEGERS), OPS * 3 + ("avg",), strict=False):
+            count = 9001 if op == "avg" else 203
+            inputs = (rough_inputs if dtype in FLOATS else exact_inputs)(5, 5 * count, dtype)
+            on_cpu, guarded = np.empty((5, count), dtype), upload(np.ones((5, count + 2), dtype), gpus)
+            wholes, parts = upload(inputs, gpus), [array[1:-1] for array in guarded]
+            reducer.reduce_scatter(inputs, op, out=list(on_cpu))
+            reducer.reduce_scatter(wholes, op, out=parts)
+            assert_same_bits(np.array(download(guarded)), np.pad(on_cpu, [(0, 0), (1, 1)], constant_values=1))
+            assert_same_bits(np.array(download(wholes)), np.array(inputs))
+            reducer.all_gather(parts, out=wholes)
+            assert_same_bits(np.array(download(wholes)), np.array([on_cpu.ravel()] * 5))
+
+
+def test_strided_arrays_of_any_type_are_gathered():
+    for dtype in ("bool", "int16", "complex128"):
+        values = (np.arange(30).reshape(3, 10) % 4).astype(dtype)
+        wholes = upload(np.zeros((3, 10, 3), dtype), spread(3))
+        with p2ptree.Reducer(timeout=60) as reducer:
+            reducer.all_gather(upload(values, spread(3)), out=[whole.T for whole in wholes])
+        assert_all_equal(wholes, values.T)
 
 
 @pytest.fixture(scope="module", params=["one-shot", "pairing", "forest"])
@@ -203,7 +251,7 @@ def test_a_call_waits_for_its_streams_and_for_the_call_before_it(call):
     assert_all_equal(arrays, 3 * exact_result(inputs))
 
 
-@pytest.mark.parametrize("count", [100, 150_001])
+@pytest.mark.parametrize("count", [99, 150_003])
 def test_a_captured_call_replays_on_fresh_inputs(count):
     gpus = spread(3)
     arrays = upload(exact_inputs(3, count), gpus)
@@ -214,7 +262,11 @@ def test_a_captured_call_replays_on_fresh_inputs(count):
         for gpu, stream in by_gpu.items():
             with cupy.cuda.Device(gpu):
                 stream.begin_capture()
-        reducer.all_reduce(arrays, streams=[by_gpu[gpu] for gpu in gpus])
+        streams = [by_gpu[gpu] for gpu in gpus]
+        reducer.all_reduce(arrays, streams=streams)
+        # Each is the first of its kind.
+        reducer.reduce_scatter(arrays, out=own_parts(arrays), streams=streams)
+        reducer.all_gather(own_parts(arrays), out=arrays, streams=streams)
         graphs = {}
         for gpu, stream in by_gpu.items():
             with cupy.cuda.Device(gpu):
@@ -230,9 +282,9 @@ def test_a_captured_call_replays_on_fresh_inputs(count):
                 with cupy.cuda.Device(gpu):
                     graph.launch(by_gpu[gpu])
             reducer.synchronize()
-            assert_all_equal(arrays, exact_result(inputs))
+            assert_all_equal(arrays, 3 * exact_result(inputs))
         reducer.all_reduce(arrays)
-        assert_all_equal(arrays, 3 * exact_result(inputs))
+        assert_all_equal(arrays, 9 * exact_result(inputs))
 
 
 def test_calls_on_two_streams_of_one_graph_keep_their_order():

@@ -63,6 +63,20 @@ def test_a_ranks_repeated_call_is_one_launch_and_nothing_else():
     assert virtual.call(synthetic(2), in_job, repeating_job, 2) == [(2, 0, 0, 0, {0}), (2, 0, 0, 0, {1})]
 
 
+def dawdling_job(name, rank, size):
+    array = ones(99)
+    with p2ptree.Communicator(name, rank, size, 0, timeout=60) as comm:
+        time.sleep([0, 1, 0.5][rank])
+        comm.all_reduce(array)
+        comm.synchronize()
+        return comm.stats()["waited_for_s"]
+
+
+def test_a_kernels_wait_is_laid_on_the_rank_that_came_last():
+    waits = np.array(virtual.call(synthetic(3), in_job, dawdling_job, 3))
+    assert waits[0, 1] > waits[2, 1] > waits[1].sum() and not waits[::2, ::2].any()
+
+
 def exact_job(name, rank, size):
     from on_gpus import communicate
 

@@ -10,7 +10,9 @@ from reference import exact_inputs, exact_result
 from support import REPO
 
 import p2ptree
+from p2ptree.planning import COLLECTIVES
 from p2ptree.planning.wires import Wires
+from p2ptree.runtime.schedules.ladders import plan_for
 from p2ptree.runtime.schedules.layout import HOST
 from p2ptree.runtime.tables import SLOTS
 from p2ptree.topology import synthetic
@@ -47,23 +49,30 @@ def test_the_suite_for_any_gpus(machine, options, selection):
     assert " passed" in summary and "skipped" not in summary
 
 
-def exact_calls(gpus, counts, streams=None, **options):
+def exact_calls(gpus, counts, streams=None, collective="all_reduce", **options):
     """Returns the counters of the last call, the plan that it used, and the engine's layout."""
-    from on_gpus import assert_all_equal, upload
+    from on_gpus import download, upload
 
     import virtual_gpus
 
     with p2ptree.Reducer(timeout=120, **options) as reducer:
         for count in counts:
             inputs = exact_inputs(len(gpus), count)
+            expected = [exact_result(inputs)] * len(gpus)
+            if collective == "reduce_scatter":
+                expected = np.split(expected[0], len(gpus))
+            elif collective == "all_gather":
+                inputs = np.split(expected[0], len(gpus))
             arrays = upload(inputs, gpus)
+            out = arrays if collective == "all_reduce" else upload(np.zeros_like(expected), gpus)
             before = virtual_gpus.counters()
-            reducer.all_reduce(arrays, streams=streams)
+            getattr(reducer, collective)(arrays, out=out, streams=streams)
             launched = virtual_gpus.counters() - before
             reducer.synchronize()
             counted = virtual_gpus.counters() - before
-            assert_all_equal(arrays, exact_result(inputs))
-        return launched, counted, reducer.plan_for(4 * count), reducer._engines.latest.fabric.layout.tuning
+            np.testing.assert_array_equal(download(out), expected)
+        engine = reducer._engines.latest
+        return launched, counted, plan_for(engine.ladders[collective], 4 * count), engine.fabric.layout.tuning
 
 
 def test_several_blocks_of_a_real_cards_size():
@@ -81,51 +90,60 @@ def test_sixteen_pcie_gpus_stay_within_the_peer_limit():
     assert np.bincount(np.ravel(plan.peers)).max() == 8
 
 
-def forest_traffic(subsets, count):
-    return [exact_calls(gpus, [1, count], algorithm="forest")[1:3] for gpus in subsets]
+def forest_traffic(subsets, count, collective):
+    return [
+        exact_calls(gpus, [len(gpus), count], None, collective, algorithm="forest")[1:3] for gpus in subsets
+    ]
 
 
-def test_the_bytes_on_each_wire_are_the_plans():
-    subsets, count = [[0, 1, 4], [0, 1, 3, 4, 5], [0, 1, 3, 4, 5, 6], list(range(7))], 1 << 20
+@pytest.mark.parametrize("collective", COLLECTIVES)
+def test_the_bytes_on_each_wire_are_the_plans(collective):
+    subsets, count = [[0, 1, 4], [0, 1, 3, 4, 5], [0, 1, 3, 4, 5, 6], list(range(7))], 210 * 4999
     wires = Wires(p2ptree.machine("dgx1-v100"))
-    for counted, plan in virtual.call("dgx1-v100", forest_traffic, subsets, count):
+    for counted, plan in virtual.call("dgx1-v100", forest_traffic, subsets, count, collective):
         planned = {wire: load * 4 * count for wire, load in wires.loads(plan).items()}
         stored = {
             (f"gpu{a}", f"gpu{b}"): n for (a, b), n in counted.stored_bytes.items() if b not in (a, "host")
         }
-        assert stored == pytest.approx(planned, rel=0.02)
+        credits = [stored.pop(wire) for wire in stored.keys() - planned.keys()]  # flow against the data
+        assert stored == pytest.approx(planned, rel=0.02) and sum(credits) < 0.02 * min(planned.values())
         assert sum(n for (_, owner), n in counted.stored_bytes.items() if owner == "host") < 0.001 * count
 
 
-def costs_of_repeated_calls():
-    # Given streams, a call goes through all of the checks and not the quick way.
+def costs_of_repeated_calls(collective):
     cases = (256, None), (1 << 20, None), (256, [0] * 4)
-    return [exact_calls(range(4), [count, count], streams) for count, streams in cases]
+    return [exact_calls(range(4), [count, count], streams, collective) for count, streams in cases]
 
 
-def test_a_repeated_call_is_one_launch_a_gpu_and_nothing_else():
-    small, large, checked = virtual.call("dgx-a100", costs_of_repeated_calls)
+@pytest.mark.parametrize(
+    ("collective", "kept_mib", "sent_mib"),
+    [("all_reduce", 4, 6), ("reduce_scatter", 1, 3), ("all_gather", 4, 3)],
+)
+def test_a_repeated_call_is_one_launch_a_gpu_and_nothing_else(collective, kept_mib, sent_mib):
+    small, large, checked = virtual.call("dgx-a100", costs_of_repeated_calls, collective)
     for launched, counted, _, _ in (small, large, checked):
         assert (launched.launches, launched.allocations, launched.frees) == (4, 0, 0)
         assert (launched.module_loads, launched.host_synchronisations) == (0, 0)
         assert not [(gpu, owner) for gpu, owner in counted.loaded_bytes if owner not in (gpu, "host")]
     assert small[2].one_shot and small[1].system_fences == 0
     assert not large[2].one_shot and large[1].system_fences > 0
-    # A GPU stores to its own memory only the result, and to its peers 2(n-1)/n of the message.
-    assert large[1].stored_bytes[0, 0] == pytest.approx(4 << 20, rel=0.05)
-    assert sum(large[1].stored_bytes[0, peer] for peer in (1, 2, 3)) == pytest.approx(6 << 20, rel=0.01)
+    # A GPU stores to its own memory only the result, and to its peers (n-1)/n of the array for each phase.
+    assert large[1].stored_bytes[0, 0] == pytest.approx(kept_mib << 20, rel=0.05)
+    assert sum(large[1].stored_bytes[0, peer] for peer in (1, 2, 3)) == pytest.approx(
+        sent_mib << 20, rel=0.01
+    )
 
 
 def layout_on_real_cards(name, devices=None):
-    from p2ptree.planning import ladder
+    from p2ptree.planning import ladders
     from p2ptree.runtime.engines.cuda.opening import Card, tuning_for
-    from p2ptree.runtime.schedules.ladders import peer_pairs
+    from p2ptree.runtime.schedules.ladders import peer_pairs, rungs_of
     from p2ptree.runtime.schedules.lanes import compile_rung
     from p2ptree.runtime.schedules.layout import Layout
 
-    rungs = ladder(p2ptree.machine(name), devices)
+    rungs = rungs_of(plans := ladders(p2ptree.machine(name), devices))
     size = len(rungs[0].plan.devices)
-    tuning = tuning_for([Card(str(rank), b"", 108, 512) for rank in range(size)], rungs, 512)
+    tuning = tuning_for([Card(str(rank), b"", 108, 512) for rank in range(size)], plans, 512)
     return Layout(size, [compile_rung(rung, tuning.workers) for rung in rungs], tuning, peer_pairs(rungs))
 
 
@@ -142,7 +160,7 @@ def test_scratch_is_at_most_256_mib_a_gpu_on_real_cards():
 def test_the_docs_arithmetic_follows_from_the_launch_sizes():
     layouts = [layout_on_real_cards(name) for name in ("dgx-a100", "dgx-h100")]
     loads_kb = [round(own.tuning.workers * own.tuning.least_chunk_bytes / 1e3) for own in layouts]
-    rings = [sum(len(lane.sources) for lane in own.programs[-1].lanes if lane.rank == 0) for own in layouts]
+    rings = [sum(route.receiver == 0 for route in own._rings[0]) for own in layouts]
     rings_mb = [round(n * SLOTS * own._slot_bytes / 1e6) for n, own in zip(rings, layouts, strict=True)]
     page = (REPO / "docs/performance.md").read_text()
     assert "KB | {} | {} |".format(*loads_kb) in page and "MB | {} | {} |".format(*rings_mb) in page
@@ -175,11 +193,14 @@ def racing_calls(removed="", replacement=""):
     kernel.source = lambda: source.replace(removed, replacement) if removed else source
     for algorithm in ("auto", "pairing"):
         with p2ptree.Reducer(algorithm=algorithm, timeout=200, verify=False) as reducer:
-            for count in (101, 101, 101, 40_001, 30_001):
+            for count in (99, 99, 99, 40_002, 30_003):
                 arrays = upload(exact_inputs(3, count), range(3))
                 reducer.all_reduce(arrays)
                 reducer.broadcast(arrays, root=2)
                 reducer.reduce(arrays, root=1)
+                parts = [array.reshape(3, -1)[rank] for rank, array in enumerate(arrays)]
+                reducer.reduce_scatter(arrays, out=parts)
+                reducer.all_gather(parts, out=arrays)
                 reducer.synchronize()
 
 

@@ -75,16 +75,16 @@ class Build:
 
 def test_thread_sanitizer_is_clean_and_notices_a_missing_acquire(tmp_path):
     build = Build(tmp_path, "thread", VISIBLE_COPIES)
-    clean = build.run_workload("libtsan.so", "lanes", "pool")
+    clean = build.run_workload("libtsan.so", "ranks", "pool")
     assert (clean.returncode, clean.stdout) == (0, "finished\n"), clean.stderr
 
-    for edited, compiled in (("../protocol.h", "rank.cpp"), ("exchange.cpp", "exchange.cpp")):
+    for edited, compiled in (("relay.h", "relay.cpp"), ("exchange.cpp", "exchange.cpp")):
         source = build.sources / edited
         sound, sound_object = source.read_text(), tmp_path / Path(compiled).with_suffix(".o")
         kept = sound_object.read_bytes()
         source.write_text(sound.replace("::load_acquire", "::load_relaxed"))
         compile_file(build.sources / compiled, tmp_path, *build.flags)
-        assert "ThreadSanitizer: data race" in build.run_workload("libtsan.so", "lanes").stderr, edited
+        assert "ThreadSanitizer: data race" in build.run_workload("libtsan.so", "ranks").stderr, edited
         source.write_text(sound)
         sound_object.write_bytes(kept)
 
@@ -92,7 +92,7 @@ def test_thread_sanitizer_is_clean_and_notices_a_missing_acquire(tmp_path):
 def test_address_and_undefined_behaviour_sanitizers_are_clean(tmp_path):
     has_avx2 = " avx2 " in Path("/proc/cpuinfo").read_text()
     build = Build(tmp_path, "address,undefined", ["-mavx2", "-mf16c"] if has_avx2 else [])
-    result = build.run_workload("libasan.so", "lanes", "pool")
+    result = build.run_workload("libasan.so", "ranks", "pool")
     assert (result.returncode, result.stdout) == (0, "finished\n"), result.stderr
 
 

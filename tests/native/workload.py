@@ -18,15 +18,12 @@ specification = importlib.util.spec_from_file_location("p2ptree._native", sys.ar
 _native = p2ptree._native = sys.modules["p2ptree._native"] = importlib.util.module_from_spec(specification)
 specification.loader.exec_module(_native)
 
+from p2ptree.planning import ladders  # noqa: E402
 from p2ptree.runtime.calls.views import dtype_of  # noqa: E402
 from p2ptree.runtime.engines.cpu.rank import SharedMemoryEngine  # noqa: E402
 from p2ptree.runtime.membership.membership import Membership  # noqa: E402
-from p2ptree.runtime.schedules.ladders import (  # noqa: E402
-    cpu_ladder,
-    ladder_of,
-)
-from p2ptree.runtime.schedules.layout import Tuning  # noqa: E402
-from p2ptree.runtime.tables import ALL_REDUCE, BROADCAST, REDUCE, TYPE_NAMES  # noqa: E402
+from p2ptree.runtime.schedules.ladders import cpu_ladders  # noqa: E402
+from p2ptree.runtime.tables import COLLECTIVES, TYPE_NAMES  # noqa: E402
 from p2ptree.topology import synthetic  # noqa: E402
 
 SIZE = 5
@@ -45,38 +42,45 @@ class ThreadMembership(Membership):
             return self._mappings.setdefault(next(self._used), _native.Mapping(-1, nbytes))
 
 
-def call_on(array, collective, op, root, writes):
-    part = (array.ctypes.data, array.ctypes.data * writes, None, 0)
-    return _native.Call(collective, array.nbytes, TYPE_NAMES.index("float32"), op, root, [part])
+def run_rank(rank, plans, mappings):
+    engine = SharedMemoryEngine(ThreadMembership(rank, mappings), plans, (256, 1024))
+    shared = engine.empty((50_005,), np.dtype(np.float32), 4 * 50_005)
 
+    def call(collective, array, out, op=0, root=0):
+        nbytes = min(array.nbytes, array.nbytes if out is None else out.nbytes)
+        part = (array.ctypes.data, 0 if out is None else out.ctypes.data, None, 0)
+        engine.run(
+            _native.Call(COLLECTIVES.index(collective), nbytes, TYPE_NAMES.index("float32"), op, root, [part])
+        )
 
-def run_rank(rank, ladder, mappings):
-    engine = SharedMemoryEngine(ThreadMembership(rank, mappings), ladder, Tuning(1, 256, 1024, 1 << 20))
-    shared = engine.empty((50_001,), np.dtype(np.float32), 4 * 50_001)
-    # An allreduce takes the exchange, the arrays where they lie, or the lanes.
-    for count, root, in_shared in itertools.product((0, 33, 50_001), (0, 3), (False, True, rank == 1)):
+    # A call takes the relay, the exchange, or the arrays where they lie.
+    for count, root, in_shared in itertools.product((0, 35, 50_005), (0, 3), (False, True, rank == 1)):
         inputs = exact_inputs(SIZE, count)
         total = exact_result(inputs)
         array = shared[:count] if in_shared else np.empty(count, np.float32)
         for collective, writes, expected in (
-            (ALL_REDUCE, True, total),
-            (REDUCE, rank == root, total if rank == root else inputs[rank]),
-            (BROADCAST, rank != root, inputs[root]),
+            ("all_reduce", True, total),
+            ("reduce", rank == root, total if rank == root else inputs[rank]),
+            ("broadcast", rank != root, inputs[root]),
         ):
             array[:] = inputs[rank]
-            engine.run(call_on(array, collective, 0, root, writes))
+            call(collective, array, array if writes else None, root=root)
             np.testing.assert_array_equal(array, expected)
+        array[:], own = inputs[rank], np.split(array, SIZE)[rank]
+        call("reduce_scatter", array, own)
+        call("all_gather", own, array)
+        np.testing.assert_array_equal(array, total)
         try:
-            engine.run(call_on(array, ALL_REDUCE, int(rank == root), 0, True))
+            call("all_reduce", array, array, op=int(rank == root))
         except p2ptree.MismatchError:
             continue
         raise AssertionError("the ranks' ops differ")
 
 
-def run_lanes():
-    for ladder in (cpu_ladder(range(SIZE)), ladder_of(PAIRING)):
+def run_ranks():
+    for plans in (cpu_ladders(range(SIZE)), ladders(synthetic(SIZE, "pairs"), algorithm="pairing")):
         with ThreadPoolExecutor(SIZE) as threads:
-            list(threads.map(run_rank, range(SIZE), itertools.repeat(ladder), itertools.repeat({})))
+            list(threads.map(run_rank, range(SIZE), itertools.repeat(plans), itertools.repeat({})))
 
 
 def run_pool():
@@ -92,6 +96,11 @@ def run_pool():
                 expected = planned_result(PAIRING, arrays, op)
             reducer.all_reduce(arrays, op)
             assert_same_bits(arrays[-1], expected, (dtype, op))
+        wholes = np.ones((SIZE, SIZE, 30_001), np.float32)
+        parts = [whole[rank] for rank, whole in enumerate(wholes)]
+        reducer.reduce_scatter(list(wholes), out=parts)
+        reducer.all_gather(parts, out=list(wholes))
+        assert (wholes == SIZE).all()
         # Every 16-bit pattern but the NaNs, whose payloads may differ.
         for dtype in map(dtype_of, range(2)):
             patterns = np.arange(2**16, dtype=np.uint16).view(dtype)
@@ -104,5 +113,5 @@ def run_pool():
 
 
 for part in sys.argv[2:]:
-    {"lanes": run_lanes, "pool": run_pool}[part]()
+    {"ranks": run_ranks, "pool": run_pool}[part]()
 print("finished")

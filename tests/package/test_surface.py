@@ -20,6 +20,8 @@ Reducer(topology=None, devices=None, algorithm='auto', timeout=600, plan=None, v
 Reducer.all_reduce(self, arrays, op='sum', out=None, streams=None)
 Reducer.reduce(self, arrays, op='sum', out=None, streams=None, *, root=0)
 Reducer.broadcast(self, arrays, root=0, out=None, streams=None)
+Reducer.reduce_scatter(self, arrays, op='sum', *, out, streams=None)
+Reducer.all_gather(self, arrays, *, out, streams=None)
 Reducer.average(self, lists)
 Reducer.plan_for(self, nbytes=None)
 Reducer.synchronize(self)
@@ -28,6 +30,9 @@ Communicator(name, rank, size, device=None, timeout=600)
 Communicator.all_reduce(self, array, op='sum', *, out=None, stream=None)
 Communicator.reduce(self, array, op='sum', *, root=0, out=None, stream=None)
 Communicator.broadcast(self, array, root=0, *, stream=None)
+Communicator.reduce_scatter(self, array, op='sum', *, out, stream=None)
+Communicator.all_gather(self, array, *, out, stream=None)
+Communicator.stats(self)
 Communicator.barrier(self)
 Communicator.average(self, arrays)
 Communicator.empty(self, shape, dtype='float32')
@@ -74,9 +79,10 @@ def test_the_probe_function_and_the_probe_package_keep_apart(first):
 def test_the_adapters_names():
     source = "import mpi4py; mpi4py.rc.initialize = False; import pytest, p2ptree as p; "
     assert python_prints(source + "print(*p.torch.__all__, *p.mpi.__all__, *p.testing.__all__)") == [
-        *("HookState", "allreduce_hook"),
+        *("HookState", "allreduce_hook", "stats"),
         "communicator",
-        *("assert_all_reduces", "assert_trains_like_one_device", "topologies"),
+        *("assert_all_gathers", "assert_all_reduces", "assert_reduce_scatters"),
+        *("assert_trains_like_one_device", "topologies"),
         *("reducer", "topology"),  # fixtures
     ]
 

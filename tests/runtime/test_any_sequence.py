@@ -26,6 +26,8 @@ TIMEOUT_S = 0.25
 HARMLESS = ("none", "none", "none", "late", "paused", "other count", "other call", "bad argument")
 FATAL = ("too late", "stopped", "ctrl-c", "ctrl-c", "handler's call", "closes")
 
+WITH_PARTS = ("reduce_scatter", "all_gather")
+
 
 class Step(NamedTuple):
     number: int
@@ -43,9 +45,11 @@ def draw(choices, number, size, troubles):
     kinds = choices.choices(kinds, k=size) if choices.random() < 0.3 else [choices.choice(kinds)] * size
     trouble = choices.choice(troubles)
     counts = (300_001, 2_000_003) if trouble in ("paused", "stopped") else (1, 500, 9001, 300_001)
-    collective = choices.choice(["all_reduce", "all_reduce", "reduce", "broadcast"])
+    collective = choices.choice(["all_reduce", "all_reduce", "reduce", "broadcast", *WITH_PARTS])
     root, culprit = choices.randrange(size), choices.randrange(size)
-    return Step(number, collective, choices.choice(counts), root, kinds, trouble, culprit, choices.random())
+    count = choices.choice(counts)
+    count += -count % size if collective in WITH_PARTS else 0
+    return Step(number, collective, count, root, kinds, trouble, culprit, choices.random())
 
 
 def values(step, rank):
@@ -56,8 +60,13 @@ def values(step, rank):
 def expected(step, rank, size):
     if step.collective == "broadcast":
         return values(step, step.root)
-    gets = step.collective == "all_reduce" or rank == step.root
-    return sum(values(step, other) for other in range(size)) if gets else values(step, rank)
+    inputs = np.array([values(step, other) for other in range(size)])
+    if step.collective == "all_gather":
+        return inputs.reshape(size, size, -1)[range(size), range(size)].ravel()
+    if step.collective == "reduce_scatter":
+        np.split(inputs[rank], size)[rank][:] = np.split(inputs.sum(axis=0), size)[rank]
+        return inputs[rank]
+    return inputs.sum(axis=0) if step.collective == "all_reduce" or rank == step.root else inputs[rank]
 
 
 @contextmanager
@@ -82,15 +91,21 @@ def signalled(number, after_s, continue_after_s=0.0):
 
 def make_call(comm, step, array, out):
     collective, trouble = step.collective, step.trouble if comm.rank == step.culprit else "none"
-    options = {} if collective == "all_reduce" else {"root": step.root}
-    if out is not array:
-        options["out"] = out
+    options = {"root": step.root} if collective in ("reduce", "broadcast") else {}
+    in_place = out is array
     if trouble == "other count":
-        array, options = array[1:], options | ({"out": out[1:]} if "out" in options else {})
-    elif trouble == "other call":
+        fewer = comm.size if collective in WITH_PARTS else 1
+        array, out = array[fewer:], out[fewer:]
+    if collective == "all_gather":
+        array = np.split(array, comm.size)[comm.rank]
+    if collective == "reduce_scatter":
+        out = np.split(out, comm.size)[comm.rank]
+    if collective in WITH_PARTS or not in_place:
+        options["out"] = out
+    if trouble == "other call":
         return comm.barrier()
-    elif trouble == "bad argument":
-        array = array.astype(np.complex64)
+    if trouble == "bad argument":
+        array = array[:9].astype(object)
     elif trouble == "closes":
         comm.close()
     time.sleep({"late": TIMEOUT_S / 20, "too late": TIMEOUT_S * (0.8 + step.moment)}.get(trouble, 0))
@@ -152,7 +167,7 @@ def test_every_call_gives_the_right_result_or_an_error(seed):
             together.wait(100)
             with p2ptree.Communicator(name, rank, size, timeout=100) as comm:
                 opened.append(comm)
-                shared = comm.empty(2_000_003)
+                shared = comm.empty(2_000_003 + size)
                 for step in steps:
                     if step.trouble in ("too late", "stopped"):
                         comm._endpoint.set_timeout(TIMEOUT_S)

@@ -19,13 +19,11 @@ from reference import (
 )
 
 import p2ptree
-from p2ptree._native import Call
+from p2ptree._native import Call, Rank
 from p2ptree.runtime.calls.views import dtype_of
-from p2ptree.runtime.engines.cpu.rank import TUNING, SharedMemoryEngine, scratch_bytes
+from p2ptree.runtime.engines.cpu.rank import SharedMemoryEngine
 from p2ptree.runtime.membership.lifelines import JoinedMembership
-from p2ptree.runtime.schedules.ladders import cpu_ladder, ladder_of
-from p2ptree.runtime.schedules.lanes import compile_rung
-from p2ptree.runtime.schedules.layout import Layout, Tuning
+from p2ptree.runtime.schedules.ladders import ladder_of
 from p2ptree.runtime.tables import ALL_REDUCE, BROADCAST, MAX_DEVICES, REDUCE
 from p2ptree.topology import synthetic
 
@@ -126,7 +124,7 @@ def test_any_plan_runs_through_tiny_slots(plan):
     def work(name, rank, size):
         membership = JoinedMembership(60, rank, range(size), remote=False)
         membership.join(name, has_gpu=False)
-        engine = SharedMemoryEngine(membership, ladder_of(plan), Tuning(1, 128, 256, 1 << 20))
+        engine = SharedMemoryEngine(membership, {"all_reduce": ladder_of(plan)}, (128, 256))
         for (type_, dtype), op, root in zip(
             itertools.cycle(enumerate(map(dtype_of, range(4)))), itertools.cycle([1, 0, 2]), range(size)
         ):
@@ -135,7 +133,7 @@ def test_any_plan_runs_through_tiny_slots(plan):
             private, shared = np.empty_like(total), engine.empty(total.shape, dtype, total.nbytes)
             for collective, array, writes, expected in (
                 (ALL_REDUCE, private, True, total),
-                (ALL_REDUCE, shared if rank == root else private, True, total),  # a mixture takes the lanes
+                (ALL_REDUCE, shared if rank == root else private, True, total),
                 (REDUCE, private, rank == root, total if rank == root else inputs[rank]),
                 (BROADCAST, private, rank != root, inputs[root]),
             ):
@@ -149,22 +147,24 @@ def test_any_plan_runs_through_tiny_slots(plan):
     run_ranks(work, len(plan.devices))
 
 
-def test_more_ranks_than_one_word_of_a_subtree_mask():
+def test_so_many_ranks_that_slots_shrink():
     def work(name, rank, size):
         with p2ptree.Communicator(name, rank, size) as comm:
             array = np.full(30_000, rank, np.int32)
             comm.reduce(array, root=65)
             comm.broadcast(array, root=65)
             comm.all_reduce(array, "avg")
-            return np.unique(array).tolist()
+            whole = np.resize(array, (size, 9001))
+            comm.reduce_scatter(whole, "max", out=whole[rank])
+            comm.all_gather(whole[rank].copy(), out=whole)
+            return np.unique(whole).tolist()
 
     assert run_ranks(work, 67) == [[67 * 66 // 2]] * 67
 
 
 @pytest.mark.parametrize("size", [2, 5, 16, 33, MAX_DEVICES])
 def test_scratch_is_at_most_16_mib_a_rank(size):
-    layout = Layout(size, [compile_rung(rung, 1) for rung in cpu_ladder(range(size))], TUNING, None)
-    assert 0 < scratch_bytes(layout) <= size * 2**24
+    assert 0 < Rank.scratch_bytes(size) <= size * 2**24
 
 
 def test_average_fills_gaps_and_keeps_what_nobody_has():

@@ -17,7 +17,15 @@ FORKED = multiprocessing.get_context("fork")
 COUNT = 1 << 20
 
 
-def test_a_rank_that_is_continued_after_its_peer_gave_up_neither_reads_nor_writes_the_peers_array():
+CALLS = {
+    "all_reduce": lambda comm, array: comm.all_reduce(array),
+    "reduce_scatter": lambda comm, array: comm.reduce_scatter(array, out=np.split(array, 2)[comm.rank]),
+    "all_gather": lambda comm, array: comm.all_gather(np.split(array, 2)[comm.rank], out=array),
+}
+
+
+@pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
+def test_a_rank_that_is_continued_after_its_peer_gave_up_neither_reads_nor_writes_the_peers_array(call):
     stopped_pid, has_ended = FORKED.Value("i"), FORKED.Event()
 
     def work(name, rank, size):
@@ -33,7 +41,7 @@ def test_a_rank_that_is_continued_after_its_peer_gave_up_neither_reads_nor_write
                 wait_until(lambda: stopped_pid.value)
                 wait_until(lambda: "T (stopped)" in Path(f"/proc/{stopped_pid.value}/status").read_text())
             with pytest.raises(p2ptree.PeerError):
-                comm.all_reduce(array)
+                call(comm, array)
                 comm.barrier()
         if rank == 0:
             array[:] = 1000
@@ -43,7 +51,7 @@ def test_a_rank_that_is_continued_after_its_peer_gave_up_neither_reads_nor_write
         return set(np.unique(array).tolist())
 
     punctual, continued = run_ranks(work, 2)
-    assert punctual == {1000} and continued <= {2, 3}
+    assert punctual == {1000} and continued <= {1, 2, 3}
 
 
 def test_a_forked_child_keeps_the_values_when_its_parent_drops_the_array():

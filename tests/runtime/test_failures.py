@@ -263,7 +263,7 @@ def test_exiting_without_close_is_clean_and_the_log_tells_the_plan_and_the_wait(
     assert [process.returncode for process in processes] == [0, 0]
     assert [len(log) for log in logs] == [2, 1]
     assert "plan for 2 ranks: up to 2048 bytes: one-shot" in logs[0][0]
-    assert "rank 1 spent" in logs[1][0]
+    assert f"rank 1 of '{name}': " + '{"carried": {' in logs[1][0] and "waited_for_s" in logs[1][0]
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from p2ptree.errors import InputError
 from p2ptree.planning.planner import whole_number
 from p2ptree.runtime.calls.views import View
-from p2ptree.runtime.tables import ITEM_BYTES, MAX_DEVICES, MAX_NBYTES, OPS, TYPE_NAMES
+from p2ptree.runtime.tables import MAX_DEVICES, MAX_NBYTES, OPS
 
 _LONGEST_TIMEOUT_S = 1e9  # thirty years, which still fits every clock that measures it
 
@@ -70,14 +70,20 @@ def _place_named(view: View) -> str:
     return f"{view.name} is {'in host memory' if view.gpu is None else f'on GPU {view.gpu}'}"
 
 
-def check_alike(view: View, model: View) -> None:
-    if view.type != model.type:
-        kinds = f"{view.name} is {TYPE_NAMES[view.type]}, {model.name} is {TYPE_NAMES[model.type]}"
-        raise InputError(f"{kinds}; cast them to one type")
-    if view.nbytes != model.nbytes:
+def check_alike(view: View, model: View, parts: int = 1) -> None:
+    """`view` must be as large as that many of `model`."""
+    if view.type_name != model.type_name:
         raise InputError(
-            f"{view.name} has {view.count} elements, {model.name} has {model.count}; make them one size"
+            f"{view.name} is {view.type_name}, {model.name} is {model.type_name}; cast them to one type"
         )
+    if view.count != parts * model.count:
+        sizes = f"{view.name} has {view.count} elements, {model.name} has {model.count}"
+        remedy = (
+            f"give {view.name} {parts} times as many, a part for each device"
+            if parts > 1
+            else "make them one size"
+        )
+        raise InputError(f"{sizes} (their shapes are {view.shape} and {model.shape}); {remedy}")
     if (view.gpu is None) != (model.gpu is None):
         places = f"{_place_named(view)}, {_place_named(model)}"
         raise InputError(f"{places}; put all in host memory or all on GPUs")
@@ -105,12 +111,39 @@ def check_writable(view: View) -> None:
 
 
 def _may_overlap_itself(view: View) -> bool:
-    span = ITEM_BYTES[view.type]
+    span = view.item_bytes
     for stride, length in sorted(zip(map(abs, view.strides), view.shape, strict=True)):
         if length > 1 and stride < span:
             return view.nbytes > 0
         span += stride * (length - 1)
     return False
+
+
+def is_own_part(part: View, whole: View, rank: int, parts: int) -> bool:
+    """Whether `part` is the very elements of that rank's part of `whole`, in C order."""
+    address, axes = whole.address, _merged_axes(zip(whole.shape, whole.strides, strict=True))
+    while parts > 1 and whole.count:
+        length, stride = axes.pop(0)
+        cuts = min(length, parts)
+        if length % cuts or parts % cuts:
+            return False
+        parts //= cuts
+        index, rank = divmod(rank, parts)
+        address += index * (length // cuts) * stride
+        axes.insert(0, (length // cuts, stride))
+        axes = _merged_axes(axes)
+    return (address, axes) == (part.address, _merged_axes(zip(part.shape, part.strides, strict=True)))
+
+
+def _merged_axes(axes: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
+    """The fewest lengths and strides that visit the same addresses in the same order."""
+    merged: list[tuple[int, int]] = []
+    for length, stride in axes:
+        if merged and merged[-1][1] == length * stride:
+            merged[-1] = merged[-1][0] * length, stride
+        elif length != 1:
+            merged.append((length, stride))
+    return merged
 
 
 def check_apart(written: Sequence[View], only_read: Sequence[View], remedy: str) -> None:
@@ -121,7 +154,9 @@ def check_apart(written: Sequence[View], only_read: Sequence[View], remedy: str)
         while position < len(spans) and spans[position][0] < end:
             first, second = sorted((i, spans[position][2]))
             if first < len(written) and np.shares_memory(views[first].window(), views[second].window()):
-                raise InputError(f"{views[first].name} and {views[second].name} share memory; {remedy}")
+                one, other = views[first], views[second]
+                shapes = f"their shapes are {one.shape} and {other.shape}"
+                raise InputError(f"{one.name} and {other.name} share memory ({shapes}); {remedy}")
             position += 1
 
 

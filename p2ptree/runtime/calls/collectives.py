@@ -5,11 +5,13 @@ import hashlib
 from p2ptree._native import Call
 from p2ptree.runtime.tables import (
     COLLECTIVES,
+    INPUT_HAS_PARTS,
     ITEM_BYTES,
     MAX_NBYTES,
     ONLY_ROOT_GETS,
     ONLY_ROOT_GIVES,
     OPS,
+    OUTPUT_HAS_PARTS,
     TYPE_NAMES,
 )
 
@@ -20,6 +22,22 @@ def only_root_gives(collective: int) -> bool:
 
 def only_root_gets(collective: int) -> bool:
     return bool(ONLY_ROOT_GETS >> collective & 1)
+
+
+def input_has_parts(collective: int) -> bool:
+    return bool(INPUT_HAS_PARTS >> collective & 1)
+
+
+def output_has_parts(collective: int) -> bool:
+    return bool(OUTPUT_HAS_PARTS >> collective & 1)
+
+
+def has_parts(collective: int) -> bool:
+    return input_has_parts(collective) or output_has_parts(collective)
+
+
+def combines(collective: int) -> bool:
+    return not only_root_gives(collective) and not output_has_parts(collective)
 
 
 def gets(collective: int, rank: int, root: int) -> bool:
@@ -37,9 +55,14 @@ def label_of(words: str) -> int:
 
 
 def call_named(call: Call) -> str:
-    details = [f"{call.nbytes // ITEM_BYTES[call.type]} {TYPE_NAMES[call.type]}"]
-    if not only_root_gives(call.collective):
-        details.append(f"op={OPS[call.op]}")
-    if only_root_gives(call.collective) or only_root_gets(call.collective):
-        details.append(f"root={call.root}")
-    return f"{COLLECTIVES[call.collective]}({', '.join(details)})"
+    count = call.nbytes // ITEM_BYTES[call.type]
+    return named(call.collective, count, TYPE_NAMES[call.type], call.op, call.root)
+
+
+def named(collective: int, count: int, type_name: str, op: int, root: int) -> str:
+    details = [f"{'parts of ' * has_parts(collective)}{count} {type_name}"]
+    if combines(collective):
+        details.append(f"op={OPS[op]}")
+    if only_root_gives(collective) or only_root_gets(collective):
+        details.append(f"root={root}")
+    return f"{COLLECTIVES[collective]}({', '.join(details)})"

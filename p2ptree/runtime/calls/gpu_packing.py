@@ -8,17 +8,16 @@ import cupy
 import numpy as np
 
 from p2ptree.errors import InputError
-from p2ptree.runtime.calls.views import View, dtype_of, view_of
+from p2ptree.runtime.calls.views import View, bits_of, dtype_of, view_of
 from p2ptree.runtime.gpu.current import is_capturing, on_stream
 from p2ptree.runtime.gpu.kernel import kernels_on
-from p2ptree.runtime.tables import ITEM_BYTES
 
 _MAX_BATCHED_COPY_BYTES = 2**31
 
 
 def _as_cupy(view: View) -> Any:
-    """The array's elements as unsigned integers of their size, which CuPy copies bit for bit."""
-    dtype = np.dtype(f"u{ITEM_BYTES[view.type]}")
+    """The array's elements as raw bits."""
+    dtype = bits_of(view.item_bytes)
     if view.library == "cupy":
         return view.array.view(dtype)
     # A torch tensor's strides are never negative, so it starts at its lowest address.

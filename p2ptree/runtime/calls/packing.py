@@ -29,12 +29,12 @@ def _offsets_of(views: Sequence[View]) -> list[int]:
 
 @contextmanager
 def _packed_on_host(views: Sequence[View], write_back: bool) -> Iterator[View]:
-    offsets, dtype = _offsets_of(views), dtype_of(views[0].type)
+    offsets = _offsets_of(views)
     message = np.zeros(offsets[-1], np.uint8)
     windows = [view.array if view.library == "numpy" else view.window() for view in views]
-    parts = [np.ndarray(view.shape, dtype, message, at) for view, at in zip(views, offsets, strict=False)]
+    parts = [np.ndarray(w.shape, w.dtype, message, at) for w, at in zip(windows, offsets, strict=False)]
     for part, window in zip(parts, windows, strict=True):
         np.copyto(part, window)
-    yield view_of(message.view(dtype), "the message")
+    yield view_of(message.view(dtype_of(views[0].type)), "the message")
     for part, window in zip(parts, windows, strict=True) if write_back else ():
         np.copyto(window, part)

@@ -1,5 +1,6 @@
 """One description of an array, whichever library it comes from."""
 
+import math
 import sys
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 
 from p2ptree import _native
 from p2ptree.errors import InputError
-from p2ptree.runtime.tables import ITEM_BYTES, TYPE_NAMES
+from p2ptree.runtime.tables import TYPE_NAMES
 
 Library = Literal["numpy", "cupy", "torch"]
 
@@ -20,26 +21,31 @@ Library = Literal["numpy", "cupy", "torch"]
 ARRAY_CLASSES: dict[type, tuple[Library, Callable[[int], int] | None]] = {np.ndarray: ("numpy", None)}
 TYPE_CODES: dict[Any, int] = {np.dtype(n): code for code, n in enumerate(TYPE_NAMES) if n != "bfloat16"}
 
-_DLPACK_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
+_DLPACK_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
+_DLPACK_BOOL = 6
 _DLPACK_HOSTS, _DLPACK_GPUS = (1, 3), (2, 13)  # pageable and pinned; device and managed
 
 
 class View:
-    """An array's memory. `gpu` is a CUDA ordinal, or None for host memory. Errors call it `name`."""
+    """An array's memory. `gpu` is a CUDA ordinal, or None for host memory. Errors call it `name`.
 
-    __slots__ = ("address", "array", "contiguous", "gpu", "library", "name", "nbytes", "type", "writable")
+    A type that cannot be reduced is `foreign`, and travels as bytes.
+    """
 
     def __init__(
-        self, array: Any, library: Library, address: int, type_: int, gpu: int | None, contiguous: bool
+        self, array: Any, library: Library, address: int, type_name: str, gpu: int | None, contiguous: bool
     ) -> None:
-        self.array, self.library, self.address, self.type = array, library, address, type_
+        self.array, self.library, self.address, self.type_name = array, library, address, type_name
         self.gpu, self.contiguous, self.name = gpu, contiguous, ""
+        self.foreign = type_name not in TYPE_NAMES
+        self.type = TYPE_NAMES.index("uint8" if self.foreign else type_name)
+        self.item_bytes: int = array.itemsize
         self.nbytes: int = array.nbytes
         self.writable: bool = library != "numpy" or array.flags.writeable
 
     @property
     def count(self) -> int:
-        return self.nbytes // ITEM_BYTES[self.type]
+        return math.prod(self.shape)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -49,7 +55,7 @@ class View:
     def strides(self) -> tuple[int, ...]:
         """In bytes."""
         if self.library == "torch":
-            return tuple(stride * self.array.itemsize for stride in self.array.stride())
+            return tuple(stride * self.item_bytes for stride in self.array.stride())
         return tuple(self.array.strides)
 
     @property
@@ -59,8 +65,13 @@ class View:
         return 0 if self.gpu is None or ask is None else ask(self.gpu)
 
     def window(self) -> NDArray[Any]:
-        """A NumPy array over the same addresses. For GPU memory it serves only to compare addresses."""
-        return window(self.address, dtype_of(self.type), self.shape, self.strides, self.array)
+        """The elements as raw bits, in NumPy. For GPU memory it serves only to compare addresses."""
+        return window(self.address, bits_of(self.item_bytes), self.shape, self.strides, self.array)
+
+
+def bits_of(item_bytes: int) -> np.dtype[Any]:
+    """A type of that size which is copied bit for bit."""
+    return np.dtype({1: "u1", 2: "u2", 4: "u4", 8: "u8", 16: "c16"}.get(item_bytes, f"V{item_bytes}"))
 
 
 @cache
@@ -93,7 +104,7 @@ def window(
     interface = {
         "version": 3,
         "data": (address, False),
-        "typestr": f"u{dtype.itemsize}",
+        "typestr": bits_of(dtype.itemsize).str,
         "shape": tuple(shape),
         "strides": None if strides is None else tuple(strides),
     }
@@ -104,65 +115,63 @@ class _Unusable(Exception):
     """Completes a sentence that starts with the array's name."""
 
 
-def view_of(array: Any, name: str) -> View:
+def view_of(array: Any, name: str, any_type: bool = False) -> View:
     """Describes the array, or raises InputError."""
     try:
         view = _READERS[_library_of(array)](array)
     except _Unusable as problem:
         raise InputError(f"{name} {problem}") from None
+    if view.foreign and not any_type:
+        raise InputError(f"{name} has type {view.type_name}; cast it to one of {', '.join(TYPE_NAMES)}")
     view.name = name
     return view
 
 
 def type_code(dtype: Any, name: str) -> int:
     """The code of a NumPy or torch type, or of a type's name."""
-    if (type_name := str(dtype).removeprefix("torch.")) in TYPE_NAMES:
-        return TYPE_NAMES.index(type_name)
+    type_name = str(dtype).removeprefix("torch.")
     try:
-        return _type_of(np.dtype(dtype))
-    except (TypeError, _Unusable):
+        return TYPE_NAMES.index(type_name if type_name in TYPE_NAMES else _name_of(np.dtype(dtype)))
+    except (TypeError, ValueError, _Unusable):
         raise InputError(f"{name} is {dtype!r}; choose one of {', '.join(TYPE_NAMES)}") from None
 
 
-def _unsupported(type_name: object) -> _Unusable:
-    return _Unusable(f"has type {type_name}; cast it to one of {', '.join(TYPE_NAMES)}")
-
-
-def _type_of(dtype: np.dtype[Any]) -> int:
-    code = TYPE_CODES.get(dtype)
-    if code is not None:
-        return code
-    if dtype.name in TYPE_NAMES and dtype == dtype_of(TYPE_NAMES.index(dtype.name)):
-        return TYPE_CODES[dtype]
-    raise _unsupported(dtype)
+def _name_of(dtype: np.dtype[Any]) -> str:
+    if (code := TYPE_CODES.get(dtype)) is not None:
+        return TYPE_NAMES[code]
+    if dtype.hasobject:
+        raise _Unusable(f"has type {dtype}, whose values lie elsewhere; pass an array of numbers")
+    if dtype.name == "bfloat16":
+        dtype_of(TYPE_NAMES.index("bfloat16"))  # from now on the native builder knows it
+    return str(dtype)
 
 
 def _read_numpy(array: NDArray[Any]) -> View:
     if np.any(getattr(array, "mask", False)):
         raise _Unusable("has masked elements, whose hidden values would be summed; pass its filled()")
-    return View(array, "numpy", array.ctypes.data, _type_of(array.dtype), None, array.flags.c_contiguous)
+    return View(array, "numpy", array.ctypes.data, _name_of(array.dtype), None, array.flags.c_contiguous)
 
 
 def _read_cupy(array: Any) -> View:
     # An empty array's pointer names no device.
     memory = array.data
     gpu = memory.device_id if memory.device_id >= 0 else array.device.id
-    return View(array, "cupy", memory.ptr, _type_of(array.dtype), gpu, array.flags.c_contiguous)
+    return View(array, "cupy", memory.ptr, _name_of(array.dtype), gpu, array.flags.c_contiguous)
 
 
 def _read_torch(tensor: Any) -> View:
-    if (type_name := str(tensor.dtype).removeprefix("torch.")) not in TYPE_NAMES:
-        raise _unsupported(tensor.dtype)
-    code = TYPE_CODES[tensor.dtype] = TYPE_NAMES.index(type_name)
+    if (type_name := str(tensor.dtype).removeprefix("torch.")) in TYPE_NAMES:
+        TYPE_CODES[tensor.dtype] = TYPE_NAMES.index(type_name)
     on_gpu = tensor.is_cuda
     if not on_gpu and not tensor.is_cpu:
         raise _Unusable(f"is on the device {tensor.device}; move it to the CPU or a CUDA GPU")
-    plain = tensor.layout is sys.modules["torch"].strided and not tensor.is_nested and not tensor.is_neg()
+    special = tensor.is_nested or tensor.is_quantized or tensor.is_neg() or tensor.is_conj()
+    plain = tensor.layout is sys.modules["torch"].strided and not special
     address = tensor.data_ptr() if plain else 0
     if not address and (not plain or tensor.numel()):
-        raise _Unusable("is not an ordinary dense tensor; pass its to_dense(), to_local() or resolve_neg()")
+        raise _Unusable("is not an ordinary dense tensor; pass its to_dense(), to_local() or clone()")
     gpu = tensor.get_device() if on_gpu else None
-    return View(tensor, "torch", address, code, gpu, tensor.is_contiguous())
+    return View(tensor, "torch", address, type_name, gpu, tensor.is_contiguous())
 
 
 def _capsule(array: Any) -> object:
@@ -184,13 +193,13 @@ def _read_dlpack(array: Any) -> View:
         address, kind, bits, shape, strides, writable, owner = _native.describe_dlpack(_capsule(array))
     except (BufferError, RuntimeError):
         raise _Unusable("refuses to be exported by DLPack; pass a NumPy, CuPy or torch array") from None
-    type_name = f"{_DLPACK_KINDS.get(kind, 'unknown')}{bits}"
-    if type_name not in TYPE_NAMES:
-        raise _unsupported(type_name)
-    dtype = dtype_of(TYPE_NAMES.index(type_name))
+    if bits % 8:
+        raise _Unusable(f"has elements of {bits} bits; view it as uint8")
+    type_name = "bool" if kind == _DLPACK_BOOL else f"{_DLPACK_KINDS.get(kind, f'kind{kind}_')}{bits}"
+    dtype = dtype_of(TYPE_NAMES.index(type_name)) if type_name in TYPE_NAMES else bits_of(bits // 8)
     imported = window(address, dtype, shape, [stride * dtype.itemsize for stride in strides], owner)
     imported.flags.writeable = writable
-    return _read_numpy(imported)
+    return View(imported, "numpy", address, type_name, None, imported.flags.c_contiguous)
 
 
 _READERS = {"numpy": _read_numpy, "cupy": _read_cupy, "torch": _read_torch, None: _read_dlpack}

@@ -8,7 +8,6 @@ from p2ptree.runtime.calls.collectives import call_named, label_of
 from p2ptree.runtime.membership.failure import Failure, disagreement, likeliest_cause
 from p2ptree.runtime.membership.membership import Membership
 from p2ptree.runtime.membership.waiting import wait_until
-from p2ptree.runtime.schedules.layout import Layout
 from p2ptree.runtime.tables import AGREEMENT, FIRST_COUNT, Note, Status
 
 _STALE_HEARTBEAT_S = 1.0
@@ -16,12 +15,11 @@ _POST_DELAY_S = 0.1  # a post to host memory can land a moment after the same po
 
 
 class Board:
-    """Holds the host region of a layout, which begins with the records."""
+    """Holds an engine's shared host memory, which begins with the records."""
 
-    def __init__(self, layout: Layout, nbytes: int, membership: Membership) -> None:
+    def __init__(self, size: int, nbytes: int, membership: Membership) -> None:
         self.memory: Mapping = membership.shared_memory(nbytes)
-        first = self.memory.address + layout.statuses.offset
-        self.statuses = list((Status * layout.size).from_address(first))
+        self.statuses = list((Status * size).from_address(self.memory.address))
         self._membership = membership
         self._noted: dict[str, tuple[int, Call]] = {}  # with the note's slot; the least recent first
 
@@ -41,10 +39,9 @@ class Board:
     def last_finished(self, rank: int) -> int:
         return max(int(self.statuses[rank].finished), FIRST_COUNT)
 
-    def usage(self) -> tuple[int, float]:
-        """This rank's calls, and the seconds in which they waited for other ranks."""
-        rank = self._membership.rank
-        return self.last_finished(rank) - FIRST_COUNT, self.statuses[rank].waited_ns / 1e9
+    def waited_for_s(self) -> list[float]:
+        status = self.statuses[self._membership.rank]
+        return [(status.waited_ns[rank] + status.gated_ns[rank]) / 1e9 for rank in range(len(self.statuses))]
 
     def abort_lost_calls(self) -> None:
         """Gives up the calls that a departed rank left unfinished. Earlier ones can still complete."""

@@ -1,6 +1,5 @@
 """What the faces ask of an engine."""
 
-from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NoReturn, TypeVar
 
@@ -10,17 +9,17 @@ from numpy.typing import NDArray
 
 from p2ptree._native import Call, Pool, Rank
 from p2ptree.errors import InputError, MismatchError
-from p2ptree.planning import Rung
 from p2ptree.runtime.calls.views import view_of
 from p2ptree.runtime.membership.failure import Failure
 from p2ptree.runtime.membership.membership import Membership
+from p2ptree.runtime.schedules.ladders import Ladders
 from p2ptree.runtime.tables import ALL_REDUCE, SUM
 
 T = TypeVar("T")
 
 
 class Engine:
-    ladder: Sequence[Rung]
+    ladders: Ladders
     native: Pool | Rank | None = None  # if that alone can run its calls
 
     @property
@@ -52,6 +51,10 @@ class RankEngine(Engine):
         with suppress(MismatchError):
             self.agree(f"a bad argument ({error})")
         raise self.membership.in_step(error)
+
+    def waited_for_s(self) -> list[float]:
+        """How long this rank has waited in the calls that each rank was the last to reach."""
+        raise NotImplementedError
 
     def blame(self, limit_s: float) -> Failure:
         """Why the running call has not ended in that time."""

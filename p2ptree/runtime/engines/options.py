@@ -2,14 +2,15 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import combinations
 from typing import Self
 
 from p2ptree.errors import InputError
-from p2ptree.planning import Plan, Rung, check_plan, ladder
+from p2ptree.planning import Plan, check_plan, ladders
 from p2ptree.planning.planner import ALGORITHMS, chosen_devices, whole_number
 from p2ptree.runtime import settings
 from p2ptree.runtime.calls import arguments
-from p2ptree.runtime.schedules.ladders import cpu_ladder, ladder_of
+from p2ptree.runtime.schedules.ladders import Ladders, cpu_ladders, ladder_of
 from p2ptree.topology import Topology, synthetic
 
 
@@ -53,11 +54,23 @@ class Options:
                 raise InputError(f"the plan is for devices {plan.devices}, not {chosen}; leave devices out")
         return cls(topology, chosen, algorithm, arguments.seconds(timeout), plan, bool(verify))
 
-    def host_ladder(self, count: int) -> Sequence[Rung]:
-        if self.plan is not None:
-            return ladder_of(self.plan)
+    def host_ladders(self, count: int) -> Ladders:
         if self.topology is not None:
-            return ladder(self.topology.limited_to(settings.p2p_level()), self.devices, self.algorithm)
-        if self.algorithm == "pairing":
-            return ladder(synthetic(count, "none"), None, "pairing")
-        return cpu_ladder(range(count))[0 if self.algorithm == "auto" else -1 :]
+            return self.ladders_on(self.topology.limited_to(settings.p2p_level()), self.devices or ())
+        if self.algorithm == "pairing" and self.plan is None:
+            return ladders(synthetic(count, "none"), None, "pairing")
+        first = 0 if self.algorithm == "auto" else -1
+        return self._with_plan({name: ladder[first:] for name, ladder in cpu_ladders(range(count)).items()})
+
+    def ladders_on(self, topology: Topology, devices: Sequence[int]) -> Ladders:
+        """A plan that was given serves its own collective, and the others are planned on its peers."""
+        if self.plan is None:
+            return ladders(topology, devices, self.algorithm)
+        ours = dict(zip(self.plan.devices, devices, strict=True))
+        peers = {frozenset((ours[a], ours[b])) for a, b in self.plan.peers}
+        others = [pair for pair in combinations(devices, 2) if frozenset(pair) not in peers]
+        limited = topology.with_peer_access(others, False, "verified")
+        return self._with_plan(ladders(limited, devices, self.algorithm, self.plan.hybrid))
+
+    def _with_plan(self, planned: Ladders) -> Ladders:
+        return planned if self.plan is None else {**planned, self.plan.collective: ladder_of(self.plan)}

@@ -2,14 +2,20 @@
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import combinations
+from typing import TypeVar
 
 from msgspec.structs import replace
 
-from p2ptree.planning import Edge, Plan, Rung, Tree
+from p2ptree.planning import COLLECTIVES as PLANNED
+from p2ptree.planning import Collective, Edge, Plan, Rung, Tree
 from p2ptree.planning.model import ONE_SHOT_MAX_DEVICES, ONE_SHOT_MAX_NBYTES
 from p2ptree.runtime.schedules.schedule import Branch, RankPair, schedule_of
+from p2ptree.runtime.tables import COLLECTIVES, MAX_NBYTES
+
+T = TypeVar("T")
+Ladders = Mapping[str, Sequence[Rung]]  # by planned collective
 
 # In one shot every rank reads all inputs, which was measured to be quickest while together they are this
 # small. Two ranks save less by it, since their second trip waits for no third rank.
@@ -20,43 +26,69 @@ def _star(root: int, devices: Sequence[int], share: float) -> Tree:
     return Tree(root, share, tuple(Edge(root, child, "host") for child in devices if child != root))
 
 
-def cpu_ladder(devices: Sequence[int]) -> tuple[Rung, ...]:
-    """Every device is as near as any other: one shot, then a star on each, to sum an equal part."""
+def cpu_ladders(devices: Sequence[int]) -> dict[str, Sequence[Rung]]:
+    return {collective: _cpu_ladder(tuple(devices), collective) for collective in PLANNED}
+
+
+def _cpu_ladder(devices: tuple[int, ...], collective: Collective) -> tuple[Rung, ...]:
+    """Every device is as near as any other: one shot, then a star on each, for an equal part."""
     stars = tuple(_star(root, devices, 1 / len(devices)) for root in devices)
-    large = Rung(None, Plan("forest", tuple(devices), stars))
+    large = Rung(None, Plan("forest", devices, stars, collective=collective))
     if not 1 < len(devices) <= ONE_SHOT_MAX_DEVICES:
         return (large,)
-    small = Plan("one-shot", tuple(devices), (_star(devices[0], devices, 1.0),), one_shot=True)
+    small = replace(large.plan, algorithm="one-shot", one_shot=True)
+    if collective == "all_reduce":
+        small = replace(small, trees=(_star(devices[0], devices, 1.0),))
     total_bytes = _ONE_SHOT_PAIR_BYTES if len(devices) == 2 else _ONE_SHOT_TOTAL_BYTES
-    return Rung(total_bytes // len(devices), small), large
-
-
-def forests_of(ladder: Sequence[Rung]) -> list[list[tuple[int, int, list[Branch]]]]:
-    """The plans as native/cpu/forest.h takes them."""
-    return [[(*segment.share, segment.branches()) for segment in schedule_of(rung.plan)] for rung in ladder]
+    return Rung(total_bytes // len(devices) * _messages_in(small), small), large
 
 
 def ladder_of(plan: Plan) -> tuple[Rung, ...]:
-    """One plan for every size. Past its limits a one-shot star runs as a tree, with the same bits."""
+    """One plan for every size. Past its limits a one-shot plan runs as trees, with the same bits."""
     as_tree = Rung(None, replace(plan, one_shot=False))
     if plan.one_shot and len(plan.devices) <= ONE_SHOT_MAX_DEVICES:
-        return Rung(ONE_SHOT_MAX_NBYTES, plan), as_tree
+        return Rung(ONE_SHOT_MAX_NBYTES * _messages_in(plan), plan), as_tree
     return (as_tree,)
+
+
+def _messages_in(plan: Plan) -> int:
+    """A plan counts the whole array, and a Call one part of it."""
+    return 1 if plan.collective == "all_reduce" else len(plan.devices)
+
+
+def message_limit(rung: Rung) -> int | None:
+    return None if rung.max_nbytes is None else rung.max_nbytes // _messages_in(rung.plan)
+
+
+def rungs_of(ladders: Ladders) -> list[Rung]:
+    return [rung for collective in PLANNED for rung in ladders[collective]]
+
+
+def serving(ladders: Mapping[str, T]) -> list[T]:
+    """By a collective's code. Those with no plans of their own run on the allreduce's."""
+    return [ladders.get(name, ladders["all_reduce"]) for name in COLLECTIVES]
+
+
+def forests_of(ladders: Ladders) -> list[list[tuple[int, bool, list[tuple[int, int, list[Branch]]]]]]:
+    """The plans as native/cpu/forest.h takes them."""
+
+    def native(rung: Rung) -> tuple[int, bool, list[tuple[int, int, list[Branch]]]]:
+        limit, trees = message_limit(rung), [(*s.share, s.branches()) for s in schedule_of(rung.plan)]
+        return MAX_NBYTES if limit is None else limit, rung.plan.one_shot, trees
+
+    return serving({collective: list(map(native, ladder)) for collective, ladder in ladders.items()})
 
 
 def plan_for(ladder: Sequence[Rung], nbytes: int | None) -> Plan:
     """None stands for a large message."""
-    return ladder[-1 if nbytes is None else bisect_left(limits_of(ladder), nbytes)].plan
+    limits = [rung.max_nbytes or 0 for rung in ladder[:-1]]
+    return ladder[-1 if nbytes is None else bisect_left(limits, nbytes)].plan
 
 
-def limits_of(ladder: Sequence[Rung]) -> list[int]:
-    return [rung.max_nbytes for rung in ladder if rung.max_nbytes is not None]
-
-
-def peer_pairs(ladder: Sequence[Rung]) -> set[RankPair]:
-    """The pairs between which some plan of the ladder uses peer access."""
+def peer_pairs(rungs: Iterable[Rung]) -> set[RankPair]:
+    """The pairs between which one of the plans uses peer access."""
     pairs: set[RankPair] = set()
-    for plan in (rung.plan for rung in ladder):
+    for plan in (rung.plan for rung in rungs):
         edges = (edge for tree in plan.trees for edge in tree.edges if edge.via != "host")
         used = {frozenset((edge.parent, edge.child)) for edge in edges}
         used.update(map(frozenset, plan.peers if plan.one_shot else ()))
@@ -68,7 +100,12 @@ def peer_pairs(ladder: Sequence[Rung]) -> set[RankPair]:
     return pairs
 
 
-def ladder_named(ladder: Sequence[Rung]) -> str:
+def ladders_named(ladders: Ladders) -> str:
+    others = (f". For {name}: {_ladder_named(ladders[name])}" for name in PLANNED if name != "all_reduce")
+    return _ladder_named(ladders["all_reduce"]) + "".join(others)
+
+
+def _ladder_named(ladder: Sequence[Rung]) -> str:
     steps = []
     for rung in ladder:
         plan = rung.plan

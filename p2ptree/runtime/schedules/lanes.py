@@ -7,8 +7,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from p2ptree.planning import Rung
+from p2ptree.runtime.schedules.ladders import message_limit
 from p2ptree.runtime.schedules.schedule import Segment, Transfer, schedule_of
-from p2ptree.runtime.tables import DOWN, ROOT, UP
+from p2ptree.runtime.tables import ALL_REDUCE, COLLECTIVES, DOWN, ROOT, UP
 
 
 @dataclass(slots=True)
@@ -19,6 +20,7 @@ class Lane:
     sources: list[Transfer]
     targets: list[Transfer]
     shift: int = 0
+    owner: int = 0
     slice: int = 0
     slices: int = 1
 
@@ -31,11 +33,12 @@ class Lane:
 
 @dataclass
 class Program:
-    """A compiled plan. A one-shot plan has the order of adding in place of lanes."""
+    """A compiled plan. A one-shot plan has the order of adding for each rank in place of lanes."""
 
     lanes: list[Lane] = field(default_factory=list)
-    order: tuple[int, ...] = ()
-    max_nbytes: int | None = None
+    orders: list[tuple[int, ...]] = field(default_factory=list)
+    max_nbytes: int | None = None  # of a message
+    collective: int = ALL_REDUCE
 
 
 def _lanes_of(segment: Segment) -> Iterator[Lane]:
@@ -46,22 +49,27 @@ def _lanes_of(segment: Segment) -> Iterator[Lane]:
     for transfer in segment.down.values():
         targets[transfer.sender].append(transfer)
     root, share = segment.root, segment.share
-    yield Lane(root, ROOT, share, sources[root], targets[root], segment.shift_of(root))
+    yield Lane(root, ROOT, share, sources[root], targets[root], segment.shift_of(root), root)
     for rank, up in segment.up.items():
-        yield Lane(rank, UP, share, sources[rank], [up], up.shift)
-        yield Lane(rank, DOWN, share, [segment.down[rank]], targets[rank], up.shift)
+        yield Lane(rank, UP, share, sources[rank], [up], up.shift, root)
+    for rank, down in segment.down.items():
+        yield Lane(rank, DOWN, share, [down], targets[rank], down.shift, root)
 
 
 def compile_rung(rung: Rung, workers: int) -> Program:
     """Slices each segment until no lane is more than one worker's part of its device's work."""
     schedule = schedule_of(rung.plan)
+    program = Program(max_nbytes=message_limit(rung), collective=COLLECTIVES.index(rung.plan.collective))
     if rung.plan.one_shot:
-        return Program(order=(schedule[0].root, *schedule[0].up), max_nbytes=rung.max_nbytes)
+        stars = {segment.root: (segment.root, *segment.up) for segment in schedule}
+        program.orders = [
+            stars.get(rank) or stars[schedule[0].root] for rank in range(len(rung.plan.devices))
+        ]
+        return program
     whole = [list(_lanes_of(segment)) for segment in schedule]
     work: dict[int, float] = defaultdict(float)
     for lane in (lane for lanes in whole for lane in lanes):
         work[lane.rank] += lane.work
-    program = Program(max_nbytes=rung.max_nbytes)
     for lanes in whole:
         slices = math.ceil(workers * max(lane.work / work[lane.rank] for lane in lanes))
         sliced = (replace(lane, slice=index, slices=slices) for index in range(slices) for lane in lanes)

@@ -6,8 +6,14 @@ from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from p2ptree.planning import Plan, Tree
-from p2ptree.runtime.calls.collectives import only_root_gets, only_root_gives
-from p2ptree.runtime.tables import AGREEMENT, MAX_DEVICES, SHARE_BITS
+from p2ptree.runtime.calls.collectives import (
+    combines,
+    has_parts,
+    input_has_parts,
+    only_root_gets,
+    only_root_gives,
+)
+from p2ptree.runtime.tables import AGREEMENT, COLLECTIVES, MAX_DEVICES, SHARE_BITS
 
 RankPair = tuple[int, int]  # the lower rank first
 Branch = tuple[int, int, list[int]]  # a rank, its shift, its children
@@ -26,7 +32,10 @@ class Transfer:
 
 
 class Segment(NamedTuple):
-    """A range of the message, summed up one tree to `root` and copied down another."""
+    """A range of the message, summed up one tree to `root` and copied down another. Either may be absent.
+
+    Where an array has parts, the message is the one that the root owns.
+    """
 
     share: tuple[int, int]
     root: int
@@ -45,15 +54,24 @@ class Segment(NamedTuple):
 
 
 def schedule_of(plan: Plan) -> list[Segment]:
-    """One schedule serves every collective, since each transfer says which calls use it."""
+    """An allreduce's serves reduce and broadcast too, since each transfer says which calls use it."""
+    collective = COLLECTIVES.index(plan.collective)
     ranks = {device: rank for rank, device in enumerate(plan.devices)}
-    ends = list(accumulate((tree.share for tree in plan.trees), initial=0.0))
-    shares = pairwise(round(end / ends[-1] * 2**SHARE_BITS) for end in ends)
-    pairs = zip(plan.trees, shares, strict=True)
-    return [_segment_of(tree, ranks, share) for tree, share in pairs if share[0] < share[1]]
+    by_message: dict[int | None, list[Tree]] = defaultdict(list)
+    for tree in plan.trees:
+        by_message[tree.root if has_parts(collective) else None].append(tree)
+    schedule: list[Segment] = []
+    for trees in by_message.values():
+        ends = list(accumulate((tree.share for tree in trees), initial=0.0))
+        shares = pairwise(round(end / ends[-1] * 2**SHARE_BITS) for end in ends)
+        pairs = zip(trees, shares, strict=True)
+        schedule += (
+            _segment_of(tree, collective, ranks, share) for tree, share in pairs if share[0] < share[1]
+        )
+    return schedule
 
 
-def _segment_of(tree: Tree, ranks: dict[int, int], share: tuple[int, int]) -> Segment:
+def _segment_of(tree: Tree, collective: int, ranks: dict[int, int], share: tuple[int, int]) -> Segment:
     children = defaultdict(list)
     for edge in tree.edges:
         children[ranks[edge.parent]].append((ranks[edge.parent], ranks[edge.child], edge.via == "host"))
@@ -68,8 +86,10 @@ def _segment_of(tree: Tree, ranks: dict[int, int], share: tuple[int, int]) -> Se
     for parent, child, by_host in top_down:
         shift = (below[child].bit_count() - 1).bit_length()
         up, down = _calls_using(below[child])
-        segment.up[child] = Transfer(child, parent, by_host, shift, up)
-        segment.down[child] = Transfer(parent, child, by_host, shift, down)
+        if combines(collective):
+            segment.up[child] = Transfer(child, parent, by_host, shift, up)
+        if not input_has_parts(collective):
+            segment.down[child] = Transfer(parent, child, by_host, shift, down)
     return segment
 
 

@@ -34,6 +34,12 @@ def sums(comm):
                 array = cupy.asarray(inputs[RANK])
                 call(array, **options)
                 assert_same_bits(array.get(), expected, (count, call))
+        with cupy.cuda.Stream(non_blocking=True):
+            even = count // SIZE * SIZE
+            whole = cupy.asarray(inputs[RANK][:even].reshape(SIZE, even // SIZE))
+            comm.reduce_scatter(whole, op, out=whole[RANK])
+            comm.all_gather(whole[RANK], out=whole)
+            assert_same_bits(whole.get().ravel(), total[:even], count)
     lone = cupy.asarray(np.full(5, 6.0)) if RANK == 2 else None
     averages = comm.average([cupy.asarray(np.full(3, float(RANK))), lone, np.full(2, float(RANK))])
     assert [average.tolist() for average in averages] == [[1] * 3, [2] * 5, [1] * 2]

@@ -41,6 +41,32 @@ def sums(comm):
             assert_same_bits(array, expected, (count, call))
 
 
+def parts(comm):
+    cases = [(0, np.float32, "sum"), (SEVERAL_PIECES // SIZE, np.float32, "avg")]
+    for count, dtype, op in [*cases, *((61, dtype, op) for dtype in (*FLOATS[1:], *INTEGERS) for op in OPS)]:
+        inputs = exact_inputs(SIZE, SIZE * count, dtype)
+        total = exact_result(inputs, op)
+        for in_place in (False, True):
+            whole = inputs[RANK].copy()
+            part = np.split(whole, SIZE)[RANK] if in_place else np.empty(count, dtype)
+            comm.reduce_scatter(whole, op, out=part)
+            assert in_place or np.array_equal(whole, inputs[RANK])
+            comm.all_gather(part, out=whole)
+            assert_same_bits(whole, total, (count, dtype, op))
+    comm.reduce_scatter(np.full(SIZE, 60_000, np.float16), "avg", out=(part := np.empty(1, np.float16)))
+    comm.all_gather(part == 60_000, out=(flags := np.zeros(SIZE, bool)))
+    assert flags.all()
+
+
+def waits_are_laid_on_the_last_rank(comm):
+    for slowest in (4, 1):
+        comm.barrier()
+        before = comm.stats()["waited_for_s"]
+        time.sleep(0.4 * (slowest == RANK))
+        comm.barrier()
+        assert slowest in (RANK, np.subtract(comm.stats()["waited_for_s"], before).argmax())
+
+
 def same_bits_everywhere(comm):
     for dtype in FLOATS:
         array = rough_inputs(SIZE, 40_001, dtype)[RANK]
@@ -146,6 +172,8 @@ for layout in ([0, 0, 0, 0, 0], [0, 0, 0, 1, 1], [0, 1, 0, 2, 1]):
     with p2ptree.mpi.communicator(WORLD, timeout=120) as opened:
         for check in (
             sums,
+            parts,
+            waits_are_laid_on_the_last_rank,
             same_bits_everywhere,
             float16_average_does_not_overflow,
             other_arrays,

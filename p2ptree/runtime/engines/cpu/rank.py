@@ -1,6 +1,5 @@
 """The CPU engine of a Communicator."""
 
-import ctypes
 import os
 import weakref
 from collections.abc import Sequence
@@ -9,35 +8,18 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
-from p2ptree._native import Call, Exchange, Mapping, Rank
-from p2ptree.planning import Rung
+from p2ptree._native import Call, Mapping, Rank
 from p2ptree.runtime.calls.views import window
 from p2ptree.runtime.engines.board import Board
 from p2ptree.runtime.engines.interface import HostEngine
 from p2ptree.runtime.membership.failure import Failure
 from p2ptree.runtime.membership.lifelines import whole_pages
 from p2ptree.runtime.membership.membership import Membership
-from p2ptree.runtime.schedules.ladders import forests_of, limits_of
-from p2ptree.runtime.schedules.lanes import compile_rung
-from p2ptree.runtime.schedules.layout import HOST, Layout, Tuning
+from p2ptree.runtime.schedules.ladders import Ladders, forests_of
 from p2ptree.runtime.tables import MISMATCH
 
-# A chunk is still in the second-level cache when it is summed. docs/performance.md has the measurements.
-TUNING = Tuning(workers=1, least_chunk_bytes=16 << 10, slot_bytes=64 << 10, ring_budget_bytes=12 << 20)
-_EXCHANGE_BUDGET_BYTES = 3 << 20  # a rank
-
-
-def _exchange_slot_bytes(layout: Layout) -> int:
-    """An exchange has half as many slots as a ring, so they can be twice as large."""
-    slot_bytes = 2 * layout.tuning.slot_bytes
-    while Exchange.bytes_for(layout.size, slot_bytes) > layout.size * _EXCHANGE_BUDGET_BYTES:
-        slot_bytes //= 2
-    return slot_bytes
-
-
-def scratch_bytes(layout: Layout) -> int:
-    """Of all ranks together: the layout, and after it the exchange."""
-    return layout.region_bytes[HOST] + Exchange.bytes_for(layout.size, _exchange_slot_bytes(layout))
+# The least and the most. A chunk is still in the second-level cache when it is read.
+CHUNK_BYTES = 16 << 10, 64 << 10
 
 
 class SharedMemoryEngine(HostEngine):
@@ -45,21 +27,16 @@ class SharedMemoryEngine(HostEngine):
 
     native: Rank
 
-    def __init__(self, membership: Membership, ladder: Sequence[Rung], tuning: Tuning = TUNING) -> None:
-        self.membership, self.ladder = membership, ladder
+    def __init__(
+        self, membership: Membership, ladders: Ladders, chunk_bytes: tuple[int, int] = CHUNK_BYTES
+    ) -> None:
+        self.membership, self.ladders = membership, ladders
         self.rank, self.size = rank, size = membership.rank, len(membership.numbers)
-        layout = Layout(size, [compile_rung(rung, tuning.workers) for rung in ladder], tuning, peers=None)
-        self.board = Board(layout, scratch_bytes(layout), membership)
-        base, slot_bytes = self.board.memory.address, _exchange_slot_bytes(layout)
-        boxes, least_chunk_bytes = base + layout.region_bytes[HOST], min(tuning.least_chunk_bytes, slot_bytes)
-        exchange = Exchange(rank, size, boxes, least_chunk_bytes, slot_bytes)
-        member, table = base + layout.members[rank].offset, layout.table(rank, {HOST: base})
-        ctypes.memmove(member, table, len(table))
+        self.board = Board(size, Rank.scratch_bytes(size), membership)
         # A launcher that pins each rank to a core leaves it one, so that number says nothing.
         cores = len(os.sched_getaffinity(0))
         crowded = size > (cores if cores > 1 else os.cpu_count() or 1)
-        bell = base + layout.bell.offset
-        self.native = Rank(member, bell, limits_of(ladder), forests_of(ladder), exchange, crowded)
+        self.native = Rank(rank, size, self.board.memory.address, forests_of(ladders), chunk_bytes, crowded)
         membership.lookouts.append(self.board.abort_lost_calls)
         self._segments = 0
 
@@ -70,14 +47,14 @@ class SharedMemoryEngine(HostEngine):
     def raise_for(self, outcome: int) -> NoReturn:
         membership = self.membership
         if outcome == MISMATCH:
-            # Read before recovering, which lets the other ranks go on and post again.
-            mismatch = self.board.mismatch(self.board.last_finished(self.rank))
-            if not self.native.recover(membership.wait_s, membership):
-                raise membership.in_step(mismatch.error())
+            raise membership.in_step(self.board.mismatch(self.board.last_finished(self.rank)).error())
         raise membership.fail(self.blame(membership.timeout_s))
 
     def agree(self, words: str, wait: bool = True) -> None:
         self.run(self.board.agreement(words))
+
+    def waited_for_s(self) -> list[float]:
+        return self.board.waited_for_s()
 
     def blame(self, limit_s: float) -> Failure:
         return self.board.loss(self.rank, limit_s)

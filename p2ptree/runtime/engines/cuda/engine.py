@@ -2,18 +2,18 @@
 
 import threading
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Sequence
 
 from p2ptree._native import Call
 from p2ptree.errors import Error
-from p2ptree.planning import Rung
 from p2ptree.runtime.engines.cuda.fabric import EdgeFault, Fabric, launch_order
 from p2ptree.runtime.engines.interface import RankEngine
 from p2ptree.runtime.membership import lifetime
 from p2ptree.runtime.membership.failure import Failure
 from p2ptree.runtime.membership.waiting import nap, wait_until
-from p2ptree.runtime.schedules.ladders import limits_of
-from p2ptree.runtime.tables import MISMATCH
+from p2ptree.runtime.schedules.ladders import Ladders, serving
+from p2ptree.runtime.tables import COLLECTIVES, MAX_NBYTES, MISMATCH
 
 _SHOT_BYTES_PER_THREAD = 16
 
@@ -21,10 +21,14 @@ _SHOT_BYTES_PER_THREAD = 16
 class CudaEngine(RankEngine):
     """After any failure on the GPUs, every call raises it. `faults` are the edges that were planned round."""
 
-    def __init__(self, fabric: Fabric, ladder: Sequence[Rung], faults: Sequence[EdgeFault]) -> None:
-        self.fabric, self.board, self.ladder, self.faults = fabric, fabric.board, ladder, faults
+    def __init__(self, fabric: Fabric, ladders: Ladders, faults: Sequence[EdgeFault]) -> None:
+        self.fabric, self.board, self.ladders, self.faults = fabric, fabric.board, ladders, faults
         self.membership = fabric.participants.membership
-        self._limits, self._one_shot = limits_of(ladder), [rung.plan.one_shot for rung in ladder]
+        programs: dict[str, list[tuple[int, int, bool]]] = defaultdict(list)  # limit, number, one-shot
+        for number, program in enumerate(fabric.layout.programs):
+            limit = MAX_NBYTES if program.max_nbytes is None else program.max_nbytes
+            programs[COLLECTIVES[program.collective]].append((limit, number, bool(program.orders)))
+        self._programs = serving(programs)
         self._workers = fabric.layout.tuning.workers
         self._shot_block_bytes = _SHOT_BYTES_PER_THREAD * fabric.threads
         self._statuses = [(rank, self.board.statuses[rank]) for rank in fabric.participants.gpus]
@@ -52,8 +56,9 @@ class CudaEngine(RankEngine):
     def run(self, call: Call) -> None:
         self.check()
         nbytes, workers = call.nbytes, self._workers
-        program = bisect_left(self._limits, nbytes)
-        if not nbytes or self._one_shot[program]:
+        programs = self._programs[call.collective]
+        _, program, one_shot = programs[bisect_left(programs, (nbytes,))]
+        if not nbytes or one_shot:
             workers = min(workers, nbytes // self._shot_block_bytes + 1)
         try:
             with self._order:
@@ -70,6 +75,9 @@ class CudaEngine(RankEngine):
         self.run(self.board.agreement(words, gpu, stream))
         if wait:
             self.synchronize()
+
+    def waited_for_s(self) -> list[float]:
+        return self.board.waited_for_s()
 
     def blame(self, limit_s: float) -> Failure:
         return self.board.loss(self.membership.rank, limit_s)

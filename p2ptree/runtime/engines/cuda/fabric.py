@@ -81,7 +81,7 @@ class Fabric:
 
     def __init__(self, participants: Participants, layout: Layout, threads: int, alone: bool = False) -> None:
         self.participants, self.layout, self.threads = participants, layout, threads
-        self.board = Board(layout, layout.region_bytes[HOST], participants.membership)
+        self.board = Board(layout.size, layout.region_bytes[HOST], participants.membership)
         self.scratch: dict[int, DeviceMemory] = {}
         self.launcher = Launcher()
         self.own_streams: dict[int, int] = {}  # by GPU
@@ -165,7 +165,7 @@ class Fabric:
             offset = self.layout.members[rank].offset
             scratch.write(self.layout.table(rank, bases[rank], alone), offset)
             devices_on[scratch.gpu].append((position, rank, scratch.address + offset))
-        size, statuses = self.layout.size, self.layout.statuses.offset
+        size = self.layout.size
         for gpu, devices in devices_on.items():
             with on_gpu(gpu):
                 function = kernels_on(gpu).collective
@@ -173,7 +173,7 @@ class Fabric:
                 waits_for_others = not alone and len(devices) < size
                 if waits_for_others and runtime.deviceGetAttribute(runtime.cudaDevAttrKernelExecTimeout, gpu):
                     on_host, mapped = self.board.memory.address, bases[devices[0][1]][HOST]
-                    if not self.launcher.add_gate(on_host + statuses, mapped + statuses, size):
+                    if not self.launcher.add_gate(on_host, mapped, size):
                         log().warning("GPU %d drives a display, whose watchdog a late rank can trip", gpu)
 
     def abort(self) -> None:

@@ -11,19 +11,18 @@ from typing import NamedTuple
 from cupy.cuda import runtime
 
 from p2ptree.errors import InputError
-from p2ptree.planning import Rung
 from p2ptree.runtime.engines.cuda import trial
 from p2ptree.runtime.engines.cuda.engine import CudaEngine
 from p2ptree.runtime.engines.cuda.fabric import EdgeFault, Fabric, Participants
 from p2ptree.runtime.gpu import kernel
 from p2ptree.runtime.gpu.memory import peer_access
-from p2ptree.runtime.schedules.ladders import peer_pairs
+from p2ptree.runtime.schedules.ladders import Ladders, peer_pairs, rungs_of
 from p2ptree.runtime.schedules.lanes import compile_rung
 from p2ptree.runtime.schedules.layout import Layout, Tuning
 from p2ptree.runtime.schedules.schedule import RankPair
 from p2ptree.runtime.tables import MAX_THREADS
 
-Replan = Callable[[Collection[RankPair]], Sequence[Rung]]
+Replan = Callable[[Collection[RankPair]], Ladders]
 
 
 @dataclass
@@ -67,10 +66,10 @@ def threads_for(cards: Sequence[Card]) -> int:
     return min(sizing.most_threads, fitting, *(card.threads for card in cards))
 
 
-def tuning_for(cards: Sequence[Card], ladder: Sequence[Rung], threads: int) -> Tuning:
+def tuning_for(cards: Sequence[Card], ladders: Ladders, threads: int) -> Tuning:
     """The same on all ranks. Blocks take at most half of the multiprocessors, so all are resident at once."""
     sharing = max(Counter(cards).values())
-    wanted = math.ceil(ladder[-1].plan.algbw_bytes_per_s / sizing.algbw_bytes_per_s_per_block)
+    wanted = math.ceil(ladders["all_reduce"][-1].plan.algbw_bytes_per_s / sizing.algbw_bytes_per_s_per_block)
     if len(set(cards)) == 1 or not wanted:
         wanted = sizing.most_blocks
     room = min(card.multiprocessors for card in cards) // 2
@@ -83,18 +82,18 @@ def tuning_for(cards: Sequence[Card], ladder: Sequence[Rung], threads: int) -> T
 def open_engine(
     participants: Participants, cards: Sequence[Card], replan: Replan, verify: bool, names: Sequence[str]
 ) -> CudaEngine:
-    """`replan` gives every rank the same ladder, which avoids the pairs that it is given."""
+    """`replan` gives every rank the same ladders, which avoid the pairs that it is given."""
     threads = threads_for(cards)
     faults: list[EdgeFault] = []
     proven: set[RankPair] = set()
     while True:
-        ladder = replan({_pair(fault) for fault in faults})
-        pairs = peer_pairs(ladder)
+        ladders = replan({_pair(fault) for fault in faults})
+        pairs = peer_pairs(rungs_of(ladders))
         untried = pairs - proven if verify else set()
         found = trial.faults_of_edges(participants, untried, threads) if untried else []
         if not found:
             proven |= untried
-            fabric, found = _assemble(participants, cards, ladder, threads, verify)
+            fabric, found = _assemble(participants, cards, ladders, threads, verify)
             if fabric:
                 break
         if any(_pair(fault) in map(_pair, faults) for fault in found):
@@ -115,14 +114,15 @@ def open_engine(
         except BaseException:
             fabric.close()
             raise
-    return CudaEngine(fabric, ladder, faults)
+    return CudaEngine(fabric, ladders, faults)
 
 
 def _assemble(
-    participants: Participants, cards: Sequence[Card], ladder: Sequence[Rung], threads: int, verify: bool
+    participants: Participants, cards: Sequence[Card], ladders: Ladders, threads: int, verify: bool
 ) -> tuple[Fabric | None, list[EdgeFault]]:
-    tuning, pairs = tuning_for(cards, ladder, threads), peer_pairs(ladder)
-    layout = Layout(participants.size, [compile_rung(rung, tuning.workers) for rung in ladder], tuning, pairs)
+    rungs = rungs_of(ladders)
+    tuning, pairs = tuning_for(cards, ladders, threads), peer_pairs(rungs)
+    layout = Layout(participants.size, [compile_rung(rung, tuning.workers) for rung in rungs], tuning, pairs)
     fabric = Fabric(participants, layout, threads)
     with ExitStack() as unless_good:
         unless_good.callback(fabric.close)
@@ -130,7 +130,7 @@ def _assemble(
             return None, fabric.refused
         if verify and pairs and not trial.rehearses_exactly(fabric):
             # No one edge can be blamed, so none is trusted.
-            return None, [EdgeFault(*pair, "corrupt", "a trial allreduce went wrong") for pair in pairs]
+            return None, [EdgeFault(*pair, "corrupt", "a trial call went wrong") for pair in pairs]
         unless_good.pop_all()
     return fabric, []
 

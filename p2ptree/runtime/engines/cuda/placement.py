@@ -11,7 +11,7 @@ from cupy.cuda import runtime
 from msgspec.structs import replace
 
 from p2ptree.errors import InputError
-from p2ptree.planning import Plan, Rung, ladder
+from p2ptree.planning import Plan, Rung, ladders
 from p2ptree.runtime import settings
 from p2ptree.runtime.engines.cuda.engine import CudaEngine
 from p2ptree.runtime.engines.cuda.fabric import Participants, launch_order
@@ -20,7 +20,7 @@ from p2ptree.runtime.engines.interface import HostEngine
 from p2ptree.runtime.engines.options import Options
 from p2ptree.runtime.membership.failure import ranks_named
 from p2ptree.runtime.membership.membership import Membership
-from p2ptree.runtime.schedules.ladders import ladder_of, peer_pairs
+from p2ptree.runtime.schedules.ladders import Ladders, peer_pairs
 from p2ptree.runtime.schedules.schedule import RankPair
 from p2ptree.runtime.tables import MAX_MEMBERS_PER_GPU
 from p2ptree.topology import Topology, build
@@ -52,13 +52,17 @@ def open_in_process(options: Options, gpus: Sequence[int]) -> CudaEngine:
         topology = topology.limited_to(settings.p2p_level())
         planned = devices
 
-        def replan(failed: Collection[RankPair]) -> Sequence[Rung]:
-            if options.plan is not None:
-                return ladder_of(_by_host(options.plan, {*failed, *_beyond_level(live, gpus)}))
-            return _ladder_without(topology, planned, failed, options.algorithm)
+        def replan(failed: Collection[RankPair]) -> Ladders:
+            plans = options.ladders_on(_without(topology, planned, failed), planned)
+            if options.topology is None and options.plan is None:
+                return plans
+            # What was given must fit these cards. The rest only goes round the pairs that they lack.
+            given = "all_reduce" if options.plan is None else options.plan.collective
+            lost = {*failed, *_beyond_level(live, gpus)} if options.plan else set()
+            _check_fit(_by_host(plans[given], lost), live, gpus)
+            lost.update(_without_access(live, gpus))
+            return {name: _by_host(ladder, lost) for name, ladder in plans.items()}
 
-        if options.topology is not None or options.plan is not None:
-            _check_fit(replan(()), live, gpus)
         participants = Participants(Membership(options.timeout_s), dict(enumerate(gpus)))
         cards = {gpu: card_of(gpu) for gpu in set(gpus)}
         names = [f"GPU {gpu}" for gpu in gpus]
@@ -85,9 +89,10 @@ def open_in_job(host: HostEngine, gpu: int) -> CudaEngine:
             for level in levels:
                 topology = topology.limited_to(level)
 
-        def replan(failed: Collection[RankPair]) -> Sequence[Rung]:
-            own = () if topology is None else _ladder_without(topology, range(host.size), failed, "auto")
-            return host.gather(tuple(own), tuple[Rung, ...])[0]
+        def replan(failed: Collection[RankPair]) -> Ladders:
+            ranks = range(host.size)
+            own = {} if topology is None else ladders(_without(topology, ranks, failed), ranks)
+            return host.gather(own, dict[str, tuple[Rung, ...]])[0]
 
         names = [f"rank {number} ({card.bus_id})" for number, card in zip(numbers, cards, strict=True)]
         return open_engine(Participants(host.membership, {host.rank: gpu}, host), cards, replan, True, names)
@@ -143,11 +148,13 @@ def _seen_from_ranks(machine: Topology, gpus: Sequence[int]) -> tuple[Topology, 
     return build(links, above=above, p2p=access, nvswitch=machine.nvswitch), tuple(ranks)
 
 
-def _ladder_without(
-    topology: Topology, devices: Sequence[int], failed: Collection[RankPair], algorithm: str
-) -> Sequence[Rung]:
-    lost = [(devices[a], devices[b]) for a, b in failed]
-    return ladder(topology.with_peer_access(lost, False, "verified"), devices, algorithm)
+def _without(topology: Topology, devices: Sequence[int], failed: Collection[RankPair]) -> Topology:
+    return topology.with_peer_access([(devices[a], devices[b]) for a, b in failed], False, "verified")
+
+
+def _without_access(live: Topology, gpus: Sequence[int]) -> list[RankPair]:
+    pairs = combinations(range(len(gpus)), 2)
+    return [(a, b) for a, b in pairs if gpus[a] != gpus[b] and not live.pair(gpus[a], gpus[b]).p2p]
 
 
 def _beyond_level(live: Topology, gpus: Sequence[int]) -> list[RankPair]:
@@ -156,8 +163,12 @@ def _beyond_level(live: Topology, gpus: Sequence[int]) -> list[RankPair]:
     return [(a, b) for a, b in pairs if gpus[a] != gpus[b] and limited.pair(gpus[a], gpus[b]).excluded]
 
 
-def _by_host(plan: Plan, pairs: Collection[RankPair]) -> Plan:
-    """A user's plan keeps its trees, and so its bits. Only the routes change."""
+def _by_host(ladder: Sequence[Rung], pairs: Collection[RankPair]) -> Sequence[Rung]:
+    """The plans keep their trees, and so their bits. Only the routes change."""
+    return [Rung(rung.max_nbytes, _rerouted(rung.plan, pairs)) for rung in ladder] if pairs else ladder
+
+
+def _rerouted(plan: Plan, pairs: Collection[RankPair]) -> Plan:
     lost = {frozenset((plan.devices[a], plan.devices[b])) for a, b in pairs}
     trees = tuple(
         replace(

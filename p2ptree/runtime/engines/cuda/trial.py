@@ -7,6 +7,7 @@ from contextlib import ExitStack, closing
 import numpy as np
 
 from p2ptree._native import Call
+from p2ptree.runtime.calls.collectives import combines, has_parts, input_has_parts, output_has_parts
 from p2ptree.runtime.engines.cuda.fabric import EdgeFault, Fabric, Participants, launch_order
 from p2ptree.runtime.gpu.kernel import block_threads
 from p2ptree.runtime.gpu.memory import DeviceMemory, peer_access
@@ -16,7 +17,7 @@ from p2ptree.runtime.membership.waiting import wait_until
 from p2ptree.runtime.schedules.lanes import Lane, Program
 from p2ptree.runtime.schedules.layout import Layout, Tuning
 from p2ptree.runtime.schedules.schedule import RankPair, Transfer
-from p2ptree.runtime.tables import ALL_REDUCE, DOWN, ROOT, SHARE_BITS, SLOTS, SUM, TYPE_NAMES
+from p2ptree.runtime.tables import DOWN, ROOT, SHARE_BITS, SLOTS, SUM, TYPE_NAMES
 
 _SLOT_BYTES = 8 << 10
 _SAMPLE_BYTES = SLOTS * _SLOT_BYTES  # fills a ring, so that a sender never waits
@@ -43,7 +44,8 @@ class _Buffers(ExitStack):
             self.of[rank] = DeviceMemory(gpu, self._nbytes)
             self.callback(self.of[rank].free)
 
-    def all_reduce(self, program: int, nbytes: int, type_: int, writes: bool, timeout_s: float) -> None:
+    def run(self, program: int, nbytes: int, type_: int, writes: bool, timeout_s: float) -> None:
+        """In place, by that program's own collective."""
         fabric, membership = self._fabric, self._fabric.participants.membership
 
         def has_ended() -> bool:
@@ -51,8 +53,12 @@ class _Buffers(ExitStack):
             fabric.board.abort_lost_calls()
             return fabric.launcher.has_ended()
 
-        parts = [(b.address, b.address * writes, b.gpu, fabric.own_streams[b.gpu]) for b in self.of.values()]
-        call = Call(ALL_REDUCE, nbytes, type_, SUM, 0, parts)
+        collective, parts = fabric.layout.programs[program].collective, []
+        for rank, buffer in self.of.items():
+            source = buffer.address + rank * nbytes * output_has_parts(collective)
+            target = buffer.address + rank * nbytes * input_has_parts(collective)
+            parts.append((source, target * writes, buffer.gpu, fabric.own_streams[buffer.gpu]))
+        call = Call(collective, nbytes, type_, SUM, 0, parts)
         try:
             fabric.launcher.launch(call, program, fabric.layout.tuning.workers, timeout_s)
             wait_until(has_ended, max(membership.timeout_s, _REHEARSAL_S))
@@ -104,7 +110,7 @@ def faults_of_edges(participants: Participants, pairs: Collection[RankPair], thr
         for rank, buffer in buffers.of.items():
             buffer.write(_pattern(seed, rank, _SAMPLE_BYTES), rank * _SAMPLE_BYTES)
         for program, writes in enumerate((False, True)):
-            buffers.all_reduce(program, nbytes, _UINT8, writes, _ALREADY_THERE_S)
+            buffers.run(program, nbytes, _UINT8, writes, _ALREADY_THERE_S)
             participants.gather(0, int)
 
         faults = []
@@ -122,23 +128,27 @@ def faults_of_edges(participants: Participants, pairs: Collection[RankPair], thr
 
 def rehearses_exactly(fabric: Fabric) -> bool:
     """Runs every plan once on the fabric's own buffers, with all edges at work together."""
-    participants, programs = fabric.participants, fabric.layout.programs
-    sizes = [min(program.max_nbytes or _SAMPLE_BYTES, _SAMPLE_BYTES) // 4 * 4 for program in programs]
+    participants, size = fabric.participants, fabric.participants.size
     timeout_s = min(participants.membership.wait_s, _REHEARSAL_S)
     seed = participants.gather(secrets.randbits(63), int)[0]
     with _Buffers(fabric, _SAMPLE_BYTES) as buffers:
         buffers.allocate()
-        for program, nbytes in enumerate(sizes):
-            inputs = [_pattern(seed + program, rank, nbytes) for rank in range(participants.size)]
+        for number, program in enumerate(fabric.layout.programs):
+            collective, parts = program.collective, size if has_parts(program.collective) else 1
+            nbytes = min(program.max_nbytes or _SAMPLE_BYTES, _SAMPLE_BYTES // parts) // 4 * 4
+            patterns = [_pattern(seed + number, rank, parts * nbytes) for rank in range(size)]
             for rank, buffer in buffers.of.items():
-                buffer.write(inputs[rank])
+                buffer.write(patterns[rank])
             participants.gather(0, int)
-            buffers.all_reduce(program, nbytes, _INT32, True, timeout_s)
-            total = np.sum([np.frombuffer(data, np.int32) for data in inputs], 0, np.int32).tobytes()
-            exact = all(
-                not fabric.board.statuses[rank].outcome and buffer.read(nbytes).tobytes() == total
-                for rank, buffer in buffers.of.items()
-            )
+            buffers.run(number, nbytes, _INT32, True, timeout_s)
+
+            inputs = np.frombuffer(b"".join(patterns), np.int32).reshape(size, parts, nbytes // 4)
+            result = inputs.sum(0, np.int32) if combines(collective) else inputs[range(size), range(size)]
+            exact = True
+            for rank, buffer in buffers.of.items():
+                own = rank if input_has_parts(collective) else slice(None)
+                found = buffer.read(parts * nbytes).view(np.int32).reshape(result.shape)
+                exact &= not fabric.board.statuses[rank].outcome and np.array_equal(found[own], result[own])
             if not all(participants.gather(exact, bool)):
                 return False
     return True

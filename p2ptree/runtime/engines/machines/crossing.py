@@ -14,6 +14,7 @@ from p2ptree.runtime.tables import AVG, MAX, MIN, PROD, SUM
 PIECE_BYTES = 2 << 20
 PIECES_IN_FLIGHT = 2  # one piece crosses while the next is reduced and the one before is broadcast
 _ONE_TRIP_BYTES = 64 << 10  # all machines' copies together; below this a second trip costs more than they do
+Parts = Sequence[NDArray[Any]]  # one for each machine
 _UFUNCS: dict[int, np.ufunc] = {SUM: np.add, AVG: np.add, PROD: np.multiply, MIN: np.minimum, MAX: np.maximum}
 
 
@@ -23,34 +24,49 @@ def local_op(op: int, dtype: np.dtype[Any]) -> int:
 
 
 class Crossing:
-    """Two machines swap the piece. More each combine a part and hand it round: under two copies each way."""
+    """Each method starts its messages, yields, and finishes. `slot` tells the pieces in flight apart."""
 
     def __init__(self, leaders: Leaders, machines: Machines, look_out: Callable[[], None]) -> None:
         self._leaders, self._machines, self._look_out = leaders, machines, look_out
         self._inboxes = np.empty((PIECES_IN_FLIGHT, PIECE_BYTES + 8 * len(machines.members)), np.uint8)
 
     def cross(self, slot: int, piece: NDArray[Any], op: int, source: int | None) -> Iterator[None]:
-        """Starts, yields, and finishes. The piece becomes the `source` machine's, or else the reduction."""
-        own, others, count = self._machines.own, self._machines.others, len(self._machines.members)
+        """The piece becomes the `source` machine's, or else the reduction.
+
+        Two machines swap it. More each combine a part and hand it round: under two copies each way.
+        """
+        count = len(self._machines.members)
         one_trip = count == 2 or piece.nbytes * count <= _ONE_TRIP_BYTES
         parts = [piece] * count if one_trip else np.array_split(piece, count)
-        share, tag = parts[own], ALARM_TAG + 1 + 2 * slot
+        yield from self.scatter(slot, parts, op, source)
+        if not one_trip:
+            list(self.gather(slot, parts, source))
+
+    def scatter(self, slot: int, parts: Parts, op: int, source: int | None = None) -> Iterator[None]:
+        """This machine's part becomes the `source` machine's copy of it, or else the reduction."""
+        own, others = self._machines.own, self._machines.others
+        share = parts[own]
         if source is None:
-            inbox = self._inboxes[slot, : share.nbytes * len(others)].view(piece.dtype)
+            inbox = self._inboxes[slot, : share.nbytes * len(others)].view(share.dtype)
             incoming = dict(zip(others, inbox.reshape(len(others), share.size), strict=True))
         else:
             incoming = {} if source == own else {source: share}
         outgoing = {machine: parts[machine] for machine in others if source in (None, own)}
-        deliveries = self._start(incoming, outgoing, tag)
+        deliveries = self._start(incoming, outgoing, ALARM_TAG + 1 + 2 * slot)
         yield
         self._leaders.wait(deliveries, self._look_out)
         if source is None:
-            shares = [incoming.get(machine, share) for machine in range(count)]
+            shares = [incoming.get(machine, share) for machine in range(len(parts))]
             with_exact_floats(lambda: self._combine(shares, op, share))
-        if not one_trip:
-            incoming = {machine: parts[machine] for machine in others if source != own}
-            outgoing = {machine: share for machine in others if machine != source}
-            self._leaders.wait(self._start(incoming, outgoing, tag + 1), self._look_out)
+
+    def gather(self, slot: int, parts: Parts, source: int | None = None) -> Iterator[None]:
+        """Each part becomes its own machine's. The `source` machine has them all already."""
+        own, others = self._machines.own, self._machines.others
+        incoming = {machine: parts[machine] for machine in others if source != own}
+        outgoing = {machine: parts[own] for machine in others if machine != source}
+        deliveries = self._start(incoming, outgoing, ALARM_TAG + 2 + 2 * slot)
+        yield
+        self._leaders.wait(deliveries, self._look_out)
 
     def _start(
         self, incoming: dict[int, NDArray[Any]], outgoing: dict[int, NDArray[Any]], tag: int

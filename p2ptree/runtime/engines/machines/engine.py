@@ -1,19 +1,43 @@
 """The engine of a rank whose job has several machines."""
 
+import time
 from collections.abc import Iterator
+from itertools import accumulate, chain, count
 
 import numpy as np
 
 from p2ptree._native import Call
 from p2ptree.errors import InputError
-from p2ptree.runtime.calls.collectives import call_named, label_of, only_root_gives
+from p2ptree.runtime.calls.collectives import (
+    call_named,
+    has_parts,
+    input_has_parts,
+    label_of,
+    only_root_gives,
+)
 from p2ptree.runtime.calls.views import dtype_of
 from p2ptree.runtime.engines.interface import HostEngine, RankEngine
 from p2ptree.runtime.engines.machines.crossing import PIECE_BYTES, PIECES_IN_FLIGHT, Crossing, local_op
 from p2ptree.runtime.membership.failure import disagreement, likeliest_cause
 from p2ptree.runtime.membership.leaders import Leaders
 from p2ptree.runtime.membership.machines import Machines
-from p2ptree.runtime.tables import BROADCAST, MAX, REDUCE, SUM
+from p2ptree.runtime.tables import ALL_GATHER, BROADCAST, MAX, REDUCE, SUM
+
+_RANK_BITS = 20
+
+
+class _Piece:
+    """A range of a call's message, and where it begins in this rank's arrays."""
+
+    def __init__(self, engine: RankEngine, call: Call, offset: int, nbytes: int) -> None:
+        self.engine, self.call, self.nbytes = engine, call, nbytes
+        source, target, self._gpu, self._stream = call.part(0)
+        self.source, self.target = source + offset, target and target + offset
+
+    def inside(self, collective: int, source: int, target: int, op: int = SUM, root: int = 0) -> None:
+        """A call of this size among the machine's ranks."""
+        part = source, target, self._gpu, self._stream
+        self.engine.run(Call(collective, self.nbytes, self.call.type, op, root, [part]))
 
 
 class MachinesEngine(HostEngine):
@@ -31,7 +55,7 @@ class MachinesEngine(HostEngine):
         device: int | None,
     ) -> None:
         self.rank, self.size = machines.rank, machines.size
-        self.membership, self.ladder = cpu.membership, cpu.ladder
+        self.membership, self.ladders = cpu.membership, cpu.ladders
         self._machines, self._leaders, self._cpu, self._gpu = machines, leaders, cpu, gpu
         self._crossing = Crossing(leaders, machines, self._look_inside) if leaders else None
         if device is None:
@@ -41,15 +65,24 @@ class MachinesEngine(HostEngine):
 
             staging = pinned_bytes(PIECES_IN_FLIGHT * PIECE_BYTES, device)
         self._staging = staging.reshape(PIECES_IN_FLIGHT, PIECE_BYTES)
+        self._waited_for_s, self._agreed_ns = [0.0] * self.size, time.monotonic_ns()
         self.membership.lookouts.append(self._look_outside)
 
     def agree(self, words: str, wait: bool = True) -> None:
         label = label_of(words)
-        highest, minus_lowest = self.combine(np.array([label, -label], np.int64), MAX)
+        # The machines share no clock, but all left the last agreement at about the same moment.
+        own_us = (time.monotonic_ns() - self._agreed_ns) // 1000
+        facts = np.array([label, -label, own_us << _RANK_BITS | self.rank], np.int64)
+        highest, minus_lowest, latest = self.combine(facts, MAX).tolist()
+        self._agreed_ns, (last_us, last_rank) = time.monotonic_ns(), divmod(latest, 1 << _RANK_BITS)
+        self._waited_for_s[last_rank] += (last_us - own_us) / 1e6
         if highest != -minus_lowest:
             calls = self.gather(words.encode(errors="replace").decode(), str)
             mismatch = disagreement(zip(self._machines.numbers, calls, strict=True))
             raise self.membership.in_step(mismatch.error())
+
+    def waited_for_s(self) -> list[float]:
+        return list(self._waited_for_s)
 
     def run(self, call: Call) -> None:
         if call.on_gpu:
@@ -62,9 +95,16 @@ class MachinesEngine(HostEngine):
 
     def run_agreed(self, call: Call) -> None:
         engine = self._gpu if self._gpu and call.on_gpu else self._cpu
+        through, piece_bytes = self._whole_through_machines, PIECE_BYTES
+        if has_parts(call.collective):
+            # A leader's inbox holds its own ranks' pieces from every machine.
+            room = len(self._machines.members) * max(map(len, self._machines.members))
+            through, piece_bytes = self._parts_through_machines, 1 << (PIECE_BYTES // room).bit_length() - 1
         earlier: Iterator[None] = iter(())
-        for index, offset in enumerate(range(0, call.nbytes, PIECE_BYTES)):
-            piece = self._through_machines(engine, call, offset, index % PIECES_IN_FLIGHT)
+        for index, offset in enumerate(range(0, call.nbytes, piece_bytes)):
+            piece = through(
+                _Piece(engine, call, offset, min(piece_bytes, call.nbytes - offset)), index % PIECES_IN_FLIGHT
+            )
             next(piece)
             next(earlier, None)
             earlier = piece
@@ -73,27 +113,49 @@ class MachinesEngine(HostEngine):
         if self._leaders:
             self._leaders.passes += 1
 
-    def _through_machines(self, engine: RankEngine, call: Call, offset: int, slot: int) -> Iterator[None]:
-        """One piece of the call. It yields once, while the piece is on the network."""
-        machines, dtype = self._machines, dtype_of(call.type)
-        source, target, gpu, stream = call.part(0)
-        staged = self._staging[slot, : min(PIECE_BYTES, call.nbytes - offset)]
+    def _whole_through_machines(self, piece: _Piece, slot: int) -> Iterator[None]:
+        """It yields once, while the piece is on the network."""
+        machines, call, dtype = self._machines, piece.call, dtype_of(piece.call.type)
+        staged = self._staging[slot, : piece.nbytes]
         stage = staged.ctypes.data
-
-        def inside(collective: int, op: int, root: int, source: int, target: int) -> None:
-            engine.run(Call(collective, staged.size, call.type, op, root, [(source, target, gpu, stream)]))
-
         giver = machines.holding(call.root) if only_root_gives(call.collective) else None
         if giver is None:
-            inside(REDUCE, local_op(call.op, dtype), 0, source + offset, stage if self._crossing else 0)
+            piece.inside(REDUCE, piece.source, stage if self._crossing else 0, local_op(call.op, dtype))
         elif giver == machines.own:
-            inside(BROADCAST, SUM, machines.neighbours.index(call.root), source + offset, stage)
+            piece.inside(BROADCAST, piece.source, stage, root=machines.neighbours.index(call.root))
         if self._crossing:
-            engine.synchronize()
+            piece.engine.synchronize()
             yield from self._crossing.cross(slot, staged.view(dtype), call.op, giver)
         else:
             yield
-        inside(BROADCAST, SUM, 0, stage, target + offset if target else stage)
+        piece.inside(BROADCAST, stage, piece.target or stage)
+
+    def _parts_through_machines(self, piece: _Piece, slot: int) -> Iterator[None]:
+        """The same range of every rank's part, staged machine by machine to cross as one message."""
+        machines, call, dtype = self._machines, piece.call, dtype_of(piece.call.type)
+        staged, sums = self._staging[slot, : self.size * piece.nbytes], input_has_parts(call.collective)
+        stages = dict(zip(chain(*machines.members), count(staged.ctypes.data, piece.nbytes), strict=False))
+        if sums:
+            for owner, stage in stages.items():
+                source = piece.source + owner * call.nbytes
+                piece.inside(REDUCE, source, stage if self._crossing else 0, local_op(call.op, dtype))
+        else:
+            piece.inside(ALL_GATHER, piece.source, stages[machines.neighbours[0]])
+        if self._crossing:
+            piece.engine.synchronize()
+            borders = accumulate(len(ranks) * piece.nbytes for ranks in machines.members[:-1])
+            parts = [part.view(dtype) for part in np.split(staged, list(borders))]
+            yield from (
+                self._crossing.scatter(slot, parts, call.op) if sums else self._crossing.gather(slot, parts)
+            )
+        else:
+            yield
+        if sums:
+            for owner in machines.neighbours:
+                piece.inside(BROADCAST, stages[owner], piece.target if owner == self.rank else stages[owner])
+        else:
+            for owner, stage in stages.items():
+                piece.inside(BROADCAST, stage, piece.target + owner * call.nbytes)
 
     def _look_inside(self) -> None:
         """While the leader waits for the network, none of its ranks can have finished."""
