@@ -5,6 +5,7 @@ import tempfile
 from contextlib import ExitStack
 from datetime import timedelta
 
+import pytest
 import torch
 import torch.distributed as dist
 from ranks import run_ranks
@@ -13,6 +14,18 @@ from trainers import enter_namespace, namespace
 import p2ptree.torch  # noqa: F401 (so that ranks start without importing it)
 
 LAYOUTS = ([0, 0, 0], [0, 1, 1])  # each rank's machine
+OPS = {op: getattr(dist.ReduceOp, op.upper()) for op in ("sum", "avg", "min", "max")} | {
+    "prod": dist.ReduceOp.PRODUCT
+}
+everywhere = pytest.mark.parametrize("machines", LAYOUTS, ids=str)
+
+
+def as_tensor(array):
+    return torch.from_numpy(array.copy().view("u1")).view(getattr(torch, array.dtype.name))
+
+
+def calls_made_by_gloo():
+    return dist.group.WORLD._get_backend(torch.device("cpu"))._get_sequence_number_for_group()
 
 
 def run_group(function, machines, *, backend="p2ptree", timeout_s=60, **settings):

@@ -10,7 +10,8 @@ if find_spec("torch") is None:
 
 from _p2ptree_torch_entry import register
 from p2ptree.torch.hook import HookState, allreduce_hook
+from p2ptree.torch.usage import stats
 
-__all__ = ["HookState", "allreduce_hook"]
+__all__ = ["HookState", "allreduce_hook", "stats"]
 
 register()  # for TORCH_DEVICE_BACKEND_AUTOLOAD=0, under which torch reads no entry points

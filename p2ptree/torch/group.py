@@ -2,81 +2,69 @@
 
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from p2ptree.runtime import ALL_REDUCE, BROADCAST, REDUCE, log
+from p2ptree.runtime import ALL_GATHER, ALL_REDUCE, BROADCAST, COLLECTIVES, REDUCE, REDUCE_SCATTER, Stats
 from p2ptree.torch import fallback
 from p2ptree.torch.compiler import never_compiled
+from p2ptree.torch.forms import Sharded, premultiplied, run_sharded
+from p2ptree.torch.functional import route_all_gather_out
+from p2ptree.torch.handing_on import InnerGroups, options
 from p2ptree.torch.queues import Queues
-from p2ptree.torch.tensors import OPS, TYPES, Tensors, as_words, can_reduce, described, is_dense, writing_to
-from p2ptree.torch.work import Message, Several
+from p2ptree.torch.tensors import OPS, Tensors, can_reduce, described, factor_of, is_dense
+from p2ptree.torch.work import Several
 
-_HANDED_ON = (
-    "_allgather_base",
-    "_reduce_scatter_base",
-    "all_gather_single",
-    "all_gather_single_coalesced",
-    "all_to_all_single",
-    "allgather",
-    "allgather_coalesced",
-    "allgather_into_tensor_coalesced",
-    "alltoall",
-    "alltoall_base",
-    "gather",
-    "reduce_scatter",
-    "reduce_scatter_single",
-    "reduce_scatter_single_coalesced",
-    "reduce_scatter_tensor_coalesced",
-    "scatter",
-)
-_OPTION_NAMES = ("reduceOp", "rootRank", "rootTensor", "timeout", "asyncOp")
 _c10d: Any = torch._C._distributed_c10d
 # Its methods are overloaded in C++, in ways that a Python signature cannot repeat.
 _ProcessGroup: Any = dist.ProcessGroup
 
 
+def _handed_on(method: str, collective: str) -> Callable[..., dist.Work]:
+    def hand_on(self: "P2ptreeGroup", *arguments: Any, **keywords: Any) -> dist.Work:
+        return self._kept(self._inner.call(method, collective, *arguments, **keywords))
+
+    return hand_on
+
+
 @never_compiled
 class P2ptreeGroup(_ProcessGroup):  # type: ignore[misc]
-    """Method and argument names are torch's. C++ callers such as DDP reach these methods too.
+    """Method and argument names are torch's. C++ callers such as DDP reach these methods too."""
 
-    There are two inner groups for each kind of device. Calls that are never ours go straight to one,
-    which runs beside our queue. Reductions of other types and ops first agree in our queue, so that a
-    rank on our path hears of them, and go on to the other from there.
-    """
-
-    _nccl_was_used: ClassVar[bool] = False
-
-    def __init__(self, backend_name: str, options: Any, nccl_options: object) -> None:
-        super().__init__(options.group_rank, options.group_size)
-        self._backend_name, self._store, self._nccl_options = backend_name, options.store, nccl_options
-        numbers = options.global_ranks_in_group or range(options.group_size)
-        self.queues = Queues(options.store, self.rank(), numbers, options.timeout.total_seconds())
+    def __init__(self, backend_name: str, given: Any, nccl_options: object) -> None:
+        super().__init__(given.group_rank, given.group_size)
+        self._backend_name, self._store = backend_name, given.store
+        numbers = given.global_ranks_in_group or range(given.group_size)
+        stats = Stats(f"group {given.group_id}", numbers[self.rank()])
+        self.queues = Queues(given.store, self.rank(), numbers, given.timeout.total_seconds(), stats)
         self._batch: list[dist.Work] | None = None
-        self._logged: set[str] = set()
         try:
-            gloo = self.queues.new_gloo("gloo", self.queues.cpu)
+            self._inner = InnerGroups(self.queues, given.store, nccl_options)
         except BaseException:
             self.queues.close(abandon=True)
             raise
         # torch keeps the group's name, and finds its devices, in the registered backends.
-        fallback.register_gloo(self, gloo)
+        fallback.register_gloo(self, self._inner.gloo)
         group: Any = weakref.proxy(self)
-        gloo.on_new_timeout = partial(P2ptreeGroup.set_timeout, group)
-        self._inner = {("Gloo", "direct"): fallback.gloo_group(options.store, gloo)}
+        self._inner.gloo.on_new_timeout = partial(P2ptreeGroup.set_timeout, group)
+        route_all_gather_out()
+        stats.start_now()
+
+    def _set_group_desc(self, description: str) -> None:
+        super()._set_group_desc(description)
+        self.queues.stats.title = f"group {self.group_name} ({description})"
 
     def getBackendName(self) -> str:
         return self._backend_name
 
     def set_timeout(self, timeout: timedelta) -> None:
         self.queues.set_timeout(timeout.total_seconds())
-        for inner in self._inner.values():
-            fallback.set_timeout(inner, timeout)
+        self._inner.set_timeout(timeout)
 
     def get_group_store(self) -> Any:
         return self._store
@@ -84,12 +72,12 @@ class P2ptreeGroup(_ProcessGroup):  # type: ignore[misc]
     def allreduce(self, tensors: Any, opts: Any = None, timeout: object = None, op: Any = None) -> dist.Work:
         if type(opts) is not _c10d.AllreduceOptions:
             tensors = _listed(tensors)
-            opts = _options(_c10d.AllreduceOptions, reduceOp=_given(opts, op), timeout=timeout)
+            opts = options(_c10d.AllreduceOptions, reduceOp=_given(opts, op), timeout=timeout)
         name = OPS.get(opts.reduceOp.op)
         if name and len(tensors) == 1 and can_reduce(tensors[0]):
             queue = self.queues[tensors[0].get_device()]
             return self._kept(queue.collective(ALL_REDUCE, tensors, name, 0, opts))
-        return self._agree_and_hand_on("allreduce", tensors, opts, op=opts.reduceOp.op.name)
+        return self._other_reduction("allreduce", ALL_REDUCE, tensors, opts)
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> dist.Work:
         opts = opts or _c10d.AllreduceCoalescedOptions()
@@ -99,76 +87,154 @@ class P2ptreeGroup(_ProcessGroup):  # type: ignore[misc]
             words = described("all_reduce_coalesced", tensors, op=name)
             task = partial(queue.endpoint.all_reduce_many, tensors := list(tensors), name, words)
             return self._kept(queue.submit(task, tensors, opts))
-        return self._agree_and_hand_on("allreduce_coalesced", tensors, opts, op=opts.reduceOp.op.name)
+        return self._other_reduction("allreduce_coalesced", ALL_REDUCE, tensors, opts)
 
     def reduce(
         self, tensors: Any, opts: Any = None, op: Any = None, timeout: object = None, root: int | None = None
     ) -> dist.Work:
         if type(opts) is not _c10d.ReduceOptions:
             tensors = _listed(tensors)
-            opts = _options(_c10d.ReduceOptions, rootRank=_given(opts, root), reduceOp=op, timeout=timeout)
+            opts = options(_c10d.ReduceOptions, rootRank=_given(opts, root), reduceOp=op, timeout=timeout)
         name = OPS.get(opts.reduceOp.op)
         if name and len(tensors) == 1 and can_reduce(tensors[0]):
             queue = self.queues[tensors[0].get_device()]
             return self._kept(queue.collective(REDUCE, tensors, name, opts.rootRank, opts))
-        return self._agree_and_hand_on("reduce", tensors, opts, op=opts.reduceOp.op.name, root=opts.rootRank)
+        return self._other_reduction("reduce", REDUCE, tensors, opts, root=opts.rootRank)
+
+    def _other_reduction(
+        self, method: str, collective: int, tensors: Tensors, opts: Any, **root: int
+    ) -> dist.Work:
+        """PREMUL_SUM is a sum of scaled copies. The rest are handed on."""
+        factor = factor_of(opts.reduceOp, tensors)
+        if factor is None or len(tensors) != 1:
+            return self._kept(self._inner.agree_and_call(method, collective, [tensors], opts, **root))
+        tensor = tensors[0]
+        queue = self.queues[tensor.get_device()]
+
+        def task() -> None:
+            scaled = premultiplied(tensor, factor)
+            queue.endpoint.collective(collective, scaled, "sum", root.get("root", 0), tensor, None)
+
+        return self._kept(queue.submit(task, [tensor], opts))
 
     def broadcast(
         self, tensors: Any, opts: Any = None, timeout: object = None, root: int | None = None
     ) -> dist.Work:
         if type(opts) is not _c10d.BroadcastOptions:
             tensors = _listed(tensors)
-            opts = _options(_c10d.BroadcastOptions, rootRank=_given(opts, root), timeout=timeout)
-        if len(tensors) != 1 or not is_dense(tensor := tensors[0]):
-            return self._agree_and_hand_on("broadcast", tensors, opts, root=opts.rootRank)
-        queue, source = self.queues[tensor.get_device()], opts.rootRank
-        if tensor.dtype in TYPES:
-            return self._kept(queue.collective(BROADCAST, tensors, "sum", source, opts))
-        same_memory = as_words(tensor)
+            opts = options(_c10d.BroadcastOptions, rootRank=_given(opts, root), timeout=timeout)
+        if len(tensors) == 1 and is_dense(tensors[0]):
+            queue = self.queues[tensors[0].get_device()]
+            return self._kept(queue.collective(BROADCAST, tensors, "sum", opts.rootRank, opts))
+        return self._kept(
+            self._inner.agree_and_call("broadcast", BROADCAST, [tensors], opts, root=opts.rootRank)
+        )
 
-        def task() -> None:
-            # The engine would take any two types of one size for the same. A graph holds only data calls.
-            if not (tensor.is_cuda and torch.cuda.is_current_stream_capturing()):
-                queue.endpoint.agree(described("broadcast", [tensor], root=source), wait=False)
-            queue.endpoint.collective(BROADCAST, same_memory, "sum", source, None, None)
+    def all_gather_single(self, output: torch.Tensor, input: torch.Tensor, opts: Any = None) -> dist.Work:
+        return self._sharded(ALL_GATHER, [Sharded(output, input)], opts, "_allgather_base", output, input)
 
-        return self._kept(queue.submit(task, [tensor], opts))
+    def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> dist.Work:
+        calls = _paired(outputs, inputs)
+        return self._sharded(ALL_GATHER, calls, opts, "allgather_into_tensor_coalesced", outputs, inputs)
+
+    def allgather(
+        self,
+        output_tensors: Any,
+        input_tensors: Any = None,
+        opts: Any = None,
+        timeout: object = None,
+        input_tensor: torch.Tensor | None = None,
+    ) -> dist.Work:
+        if isinstance(part := _given(input_tensors, input_tensor), torch.Tensor):
+            output_tensors, input_tensors = [output_tensors], [part]
+            opts = options(_c10d.AllgatherOptions, timeout=_given(opts, timeout))
+        calls = _paired([list(each) for each in output_tensors], input_tensors)
+        return self._sharded(ALL_GATHER, calls, opts, "allgather", output_tensors, input_tensors)
+
+    def allgather_coalesced(
+        self, output_lists: list[Tensors], input_list: Tensors, opts: Any = None
+    ) -> dist.Work:
+        """`output_lists` has a list for each rank."""
+        is_square = {len(outputs) for outputs in output_lists} == {len(input_list)}
+        calls = (
+            _paired([list(each) for each in zip(*output_lists, strict=True)], input_list) if is_square else []
+        )
+        return self._sharded(ALL_GATHER, calls, opts, "allgather_coalesced", output_lists, input_list)
+
+    def reduce_scatter_single(
+        self, outputTensor: torch.Tensor, inputTensor: torch.Tensor, opts: Any = None
+    ) -> dist.Work:
+        calls = [Sharded(inputTensor, outputTensor)]
+        return self._sharded(REDUCE_SCATTER, calls, opts, "_reduce_scatter_base", outputTensor, inputTensor)
+
+    def reduce_scatter_single_coalesced(
+        self, outputs: Tensors, inputs: Tensors, opts: Any = None
+    ) -> dist.Work:
+        calls = _paired(inputs, outputs)
+        return self._sharded(REDUCE_SCATTER, calls, opts, "reduce_scatter_tensor_coalesced", outputs, inputs)
+
+    def reduce_scatter(
+        self,
+        output_tensors: Any = None,
+        input_tensors: Any = None,
+        opts: Any = None,
+        timeout: object = None,
+        op: Any = None,
+        output: torch.Tensor | None = None,
+        input: Tensors | None = None,
+    ) -> dist.Work:
+        if isinstance(part := _given(output_tensors, output), torch.Tensor):
+            output_tensors, input_tensors = [part], [_given(input_tensors, input)]
+            opts = options(_c10d.ReduceScatterOptions, reduceOp=_given(opts, op), timeout=timeout)
+        calls = _paired([list(each) for each in input_tensors], output_tensors)
+        return self._sharded(REDUCE_SCATTER, calls, opts, "reduce_scatter", output_tensors, input_tensors)
+
+    _allgather_base, allgather_into_tensor_coalesced = all_gather_single, all_gather_single_coalesced
+    _reduce_scatter_base, reduce_scatter_tensor_coalesced = (
+        reduce_scatter_single,
+        reduce_scatter_single_coalesced,
+    )
+
+    def _sharded(
+        self, collective: int, calls: list[Sharded], opts: Any, method: str, *arguments: Any
+    ) -> dist.Work:
+        """`method` and `arguments` are what Gloo or NCCL gets, if we cannot make the `calls`."""
+        parts, wholes = [call.part for call in calls], [tensor for call in calls for tensor in call.wholes]
+        if collective == ALL_GATHER:
+            opts, op, factor, results = opts or _c10d.AllgatherOptions(), "sum", None, wholes
+        else:
+            opts, results = opts or _c10d.ReduceScatterOptions(), parts
+            factor = factor_of(opts.reduceOp, parts)
+            op = OPS.get(opts.reduceOp.op, "") if factor is None else "sum"
+        is_ours = op and calls and (collective == ALL_GATHER or all(map(can_reduce, parts)))
+        if not (is_ours and all(call.can_be_carried(self.size(), parts[0].device) for call in calls)):
+            return self._kept(self._inner.agree_and_call(method, collective, arguments, opts))
+        queue = self.queues[parts[0].get_device()]
+        words = described(f"{COLLECTIVES[collective]}_coalesced", wholes) if calls[1:] else None
+        task = partial(run_sharded, queue.endpoint, collective, calls, op, factor, words)
+        return self._kept(queue.submit(task, results, opts, parts + wholes))
 
     def barrier(self, opts: Any = None, timeout: timedelta | None = None) -> dist.Work:
         if type(opts) is not _c10d.BarrierOptions:
-            opts = _options(_c10d.BarrierOptions, timeout=_given(opts, timeout))
+            opts = options(_c10d.BarrierOptions, timeout=_given(opts, timeout))
         return self._kept(self.queues.barrier(opts))
 
+    all_to_all_single = _handed_on("all_to_all_single", "all_to_all")
+    alltoall = _handed_on("alltoall", "all_to_all")
+    alltoall_base = _handed_on("alltoall_base", "all_to_all")
+    gather = _handed_on("gather", "gather")
+    gather_single = _handed_on("gather_single", "gather")
+    gather_into_tensor = _handed_on("gather_into_tensor", "gather")
+    scatter = _handed_on("scatter", "scatter")
+
     def send(self, tensors: Tensors, dstRank: int, tag: int) -> dist.Work:
-        return self._message("send", tensors, dstRank, tag)
+        return self._kept(self._inner.message("send", tensors, dstRank, tag))
 
     def recv(self, tensors: Tensors, srcRank: int, tag: int) -> dist.Work:
-        return self._message("recv", tensors, srcRank, tag)
+        return self._kept(self._inner.message("recv", tensors, srcRank, tag))
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> dist.Work:
-        return self._message("recv_anysource", tensors, tag)
-
-    def _message(self, name: str, tensors: Tensors, *arguments: int) -> dist.Work:
-        """CUDA tensors go through the host. Two ranks alone cannot prove their edge, and torch gives a
-        group written in Python no way to batch messages, without which NCCL's can deadlock.
-        """
-        self.queues.check()
-        self._log(name, "Gloo")
-        start, timeout_s = getattr(self._inner["Gloo", "direct"], name), self.queues.timeout_s
-        on_gpu = any(tensor.is_cuda for tensor in tensors)
-        if name == "send" or not on_gpu:
-            on_host = [tensor.detach().cpu().contiguous() for tensor in tensors] if on_gpu else tensors
-            return self._kept(Message(start(on_host, *arguments), lambda: tensors, timeout_s))
-        (tensor,) = tensors
-        staged = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-        stream = torch.cuda.current_stream(tensor.device)
-
-        def deliver() -> Tensors:
-            with torch.cuda.device(tensor.device), torch.cuda.stream(stream), writing_to(tensors):
-                tensor.copy_(staged)
-            return tensors
-
-        return self._kept(Message(start([staged], *arguments), deliver, timeout_s))
+        return self._kept(self._inner.message("recv_anysource", tensors, tag))
 
     def _start_coalescing(self, device_type: torch.device) -> None:
         self._batch = []
@@ -182,63 +248,6 @@ class P2ptreeGroup(_ProcessGroup):  # type: ignore[misc]
             self._batch.append(work)
         return work
 
-    def _hand_on(self, name: str, /, *arguments: Any, **keywords: Any) -> dist.Work:
-        self.queues.check()
-        tensor = _first_tensor([*arguments, *keywords.values()])
-        if tensor is not None and tensor.is_cuda:
-            # Opening proves the peer edges. Kernels that wait for other GPUs must start in one order on all.
-            self.queues[tensor.get_device()].precede_current_stream()
-        return self._kept(getattr(self._inner_for(name, tensor, "direct"), name)(*arguments, **keywords))
-
-    def _agree_and_hand_on(self, name: str, tensors: Tensors, opts: Any, **details: object) -> dist.Work:
-        if not tensors or tensors[0].is_meta or (tensors[0].is_cuda and not is_dense(tensors[0])):
-            return self._hand_on(name, tensors, opts)
-        queue, call = self.queues[tensors[0].get_device()], described(name, tensors, **details)
-        tensors = list(tensors)
-
-        def task() -> None:
-            queue.endpoint.agree(call)
-            inner = self._inner_for(call, tensors[0], "queued-cuda" if queue.uses_gpus else "queued")
-            with writing_to(tensors):
-                # Gloo would take a strided tensor for the memory that starts at its address.
-                copies = [tensor.contiguous() if is_dense(tensor) else tensor for tensor in tensors]
-                if work := getattr(inner, name)(copies, own_opts):
-                    work.wait()
-                for tensor, copy in zip(tensors, copies, strict=True):
-                    if copy is not tensor:
-                        tensor.copy_(copy)
-
-        # C++ lends its options only for the length of the call.
-        own_opts = _options(type(opts), **{key: getattr(opts, key, None) for key in _OPTION_NAMES})
-        return self._kept(queue.submit(task, tensors, opts))
-
-    def _inner_for(self, call: str, tensor: torch.Tensor | None, use: str) -> dist.ProcessGroup:
-        library = "NCCL" if tensor is not None and tensor.is_cuda and dist.is_nccl_available() else "Gloo"
-        self._log(call, library)
-        if (library, use) not in self._inner:
-            if library == "NCCL":
-                self._inner[library, use] = self._new_nccl(use)
-            else:
-                queue = self.queues[-1 if tensor is None else tensor.get_device()]
-                backend = self.queues.new_gloo(f"gloo-{use}", queue)
-                self._inner[library, use] = fallback.gloo_group(self._store, backend)
-        return self._inner[library, use]
-
-    def _new_nccl(self, use: str) -> dist.ProcessGroup:
-        queues = self.queues
-        if Queues.faulty_edge_found:
-            fallback.keep_nccl_off_peer_access(
-                lambda: P2ptreeGroup._nccl_was_used or fallback.other_nccl_groups_have_started()
-            )
-        P2ptreeGroup._nccl_was_used = True
-        store = queues.store_for(f"nccl-{use}")
-        return fallback.nccl_group(store, self.rank(), queues.numbers, queues.timeout_s, self._nccl_options)
-
-    def _log(self, call: str, library: str) -> None:
-        if (line := f"{call.partition('(')[0]} to {library}") not in self._logged:
-            self._logged.add(line)
-            log().info("rank %d hands %s to %s", self.queues.numbers[self.rank()], call, library)
-
     def shutdown(self) -> None:
         """Queued calls finish first, unless the script is failing."""
         error = sys.exception()
@@ -246,33 +255,20 @@ class P2ptreeGroup(_ProcessGroup):  # type: ignore[misc]
         try:
             self.queues.close(abandon=is_failing)
         finally:
-            for inner in self._inner.values():
+            for inner in self._inner.groups.values():
                 inner.shutdown()
 
     def abort(self) -> None:
         try:
             self.queues.close(abandon=True)
         finally:
-            for inner in self._inner.values():
+            for inner in self._inner.groups.values():
                 inner.abort()
 
 
-def _handing_on(name: str) -> Callable[..., dist.Work]:
-    @never_compiled
-    def method(self: P2ptreeGroup, *arguments: Any, **keywords: Any) -> dist.Work:
-        return self._hand_on(name, *arguments, **keywords)
-
-    return method
-
-
-for _name in _HANDED_ON:
-    setattr(P2ptreeGroup, _name, _handing_on(_name))
-
-
-def _first_tensor(value: object) -> torch.Tensor | None:
-    if isinstance(value, list | tuple):
-        return next((found for found in map(_first_tensor, value) if found is not None), None)
-    return value if isinstance(value, torch.Tensor) else None
+def _paired(wholes: Sequence[Any], parts: Tensors) -> list[Sharded]:
+    """None at all where the lists differ in length."""
+    return list(map(Sharded, wholes, parts)) if len(wholes) == len(parts) else []
 
 
 def _listed(tensors: Any) -> Tensors:
@@ -281,11 +277,3 @@ def _listed(tensors: Any) -> Tensors:
 
 def _given(positional: object, keyword: object) -> object:
     return keyword if positional is None else positional
-
-
-def _options(kind: type, **fields: object) -> Any:
-    options = kind()
-    for name, value in fields.items():
-        if value is not None:
-            setattr(options, name, value)
-    return options

@@ -9,12 +9,13 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import GradBucket
 
 from p2ptree.errors import InputError
-from p2ptree.runtime import ALL_REDUCE
+from p2ptree.runtime import ALL_REDUCE, Stats
 from p2ptree.torch.compiler import never_compiled
 from p2ptree.torch.group import P2ptreeGroup
 from p2ptree.torch.queue import ASYNCHRONOUS, BLOCKING
 from p2ptree.torch.queues import Queues
-from p2ptree.torch.tensors import can_reduce
+from p2ptree.torch.tensors import bytes_of, can_reduce
+from p2ptree.torch.usage import HOOKED
 
 
 class HookState:
@@ -38,7 +39,8 @@ class HookState:
         if isinstance(group, P2ptreeGroup):
             return group.queues
         ranks = dist.get_process_group_ranks(group)
-        return Queues(group.get_group_store(), group.rank(), ranks, _timeout_s(group))
+        stats = HOOKED.setdefault(group, Stats(f"the hook on group {group.group_name}", ranks[group.rank()]))
+        return Queues(group.get_group_store(), group.rank(), ranks, _timeout_s(group), stats)
 
     def synchronize(self) -> None:
         """Waits for all ranks and for this rank's GPU calls, and raises what went wrong in them."""
@@ -74,6 +76,8 @@ def allreduce_hook(state: HookState, bucket: GradBucket) -> torch.futures.Future
         work = queue.collective(ALL_REDUCE, [gradients], "avg", 0, ASYNCHRONOUS)
     else:
         work = state._group.allreduce([gradients.div_(state._group.size())])
+        if state._group in HOOKED:
+            HOOKED[state._group].count_handed_on("all_reduce", bytes_of(gradients))
     averaged: torch.futures.Future[torch.Tensor] = work.get_future().then(lambda done: done.value()[0])
     return averaged
 

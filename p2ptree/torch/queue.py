@@ -3,7 +3,7 @@
 import threading
 import warnings
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import partial
 from typing import NamedTuple
@@ -67,7 +67,10 @@ class CallQueue:
             raise
         return Finished(tensors)
 
-    def submit(self, task: Task, tensors: Tensors, options: CallOptions) -> dist.Work:
+    def submit(
+        self, task: Task, tensors: Tensors, options: CallOptions, read: Sequence[torch.Tensor] = ()
+    ) -> dist.Work:
+        """The task writes `tensors`, which are its result, and may `read` others."""
         if self.endpoint.is_mine:
             self.endpoint.refuse()  # a signal handler would wait for the call that it has interrupted
         if limit_s := limit_of(options):
@@ -75,14 +78,14 @@ class CallQueue:
         if not (options.asyncOp or self._queued):
             self._run(task)
             return Finished(tensors)
-        work = self._start(task, tensors)
+        work = self._start(task, tensors, read)
         # The call itself runs out first, and names the culprit, unless it is held up by an earlier one.
         work.limit_s = limit_s and limit_s + 3 * grace_s(limit_s)
         if not options.asyncOp:
             work.wait()
         return work
 
-    def _start(self, task: Task, tensors: Tensors) -> Pending:
+    def _start(self, task: Task, tensors: Tensors, read: Sequence[torch.Tensor]) -> Pending:
         work = Pending(self, tensors)
         self._enqueue(partial(self._complete, task, work), work)
         return work
@@ -160,7 +163,7 @@ class CallQueue:
         earlier = list(self._untold)  # than the failures that abandoning causes
         try:
             if self._queued and not (abandon or self.endpoint.is_mine):
-                self._start(lambda: None, []).wait()
+                self._start(lambda: None, [], []).wait()
         finally:
             with self._queueing:
                 self._closed = True
@@ -206,8 +209,8 @@ class GpuCallQueue(CallQueue):
         with torch.cuda.device(self._device):
             super()._run(task)
 
-    def _start(self, task: Task, tensors: Tensors) -> Pending:
-        for tensor in tensors:
+    def _start(self, task: Task, tensors: Tensors, read: Sequence[torch.Tensor]) -> Pending:
+        for tensor in (*tensors, *read):
             tensor.record_stream(self._stream)  # or the allocator could reuse a freed tensor under the kernel
         return self._on_stream(task, tensors, torch.cuda.current_stream(self._device).record_event())
 

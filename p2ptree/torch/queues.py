@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, Store
 
 from p2ptree.errors import Error, InputError
-from p2ptree.runtime import Endpoint, keep, meet, release, seconds, share, wait_until
+from p2ptree.runtime import Endpoint, Stats, keep, meet, release, seconds, share, wait_until
 from p2ptree.torch.connecting import connect
 from p2ptree.torch.gloo import GlooNetwork
 from p2ptree.torch.queue import BLOCKING, CallOptions, CallQueue, GpuCallQueue, limit_of
@@ -24,9 +24,11 @@ class Queues(dict[int, CallQueue]):
 
     faulty_edge_found: ClassVar[bool] = False  # by any group, since NCCL's settings are the process's
 
-    def __init__(self, store: Store, rank: int, numbers: Sequence[int], timeout_s: float) -> None:
-        self.numbers, self.timeout_s = numbers, seconds(timeout_s)
-        self._store, self._rank = store, rank
+    def __init__(
+        self, store: Store, rank: int, numbers: Sequence[int], timeout_s: float, stats: Stats
+    ) -> None:
+        self.rank, self.numbers, self.timeout_s, self.stats = rank, numbers, seconds(timeout_s), stats
+        self._store = store
         self._machines = meet(StoreTransport(store, rank, numbers), rank, self.timeout_s)
         self._uses: Counter[str] = Counter()
         self._gloos: list[Any] = []  # torch would keep only their C++ halves
@@ -57,7 +59,7 @@ class Queues(dict[int, CallQueue]):
         machines, use = self._machines, "cpu" if gpu is None else "cuda"
         backend = self._connect(use, machines.leaders, helper) if machines.others else None
         network = None if backend is None else GlooNetwork(backend)
-        return Endpoint(f"{machines.name[:16]}-{use}", machines, gpu, self.timeout_s, network)
+        return Endpoint(f"{machines.name[:16]}-{use}", machines, gpu, self.timeout_s, network, self.stats)
 
     def new_gloo(self, use: str, queue: CallQueue) -> Any:
         """Part of a task of the queue: a Gloo backend of all ranks."""
@@ -69,13 +71,13 @@ class Queues(dict[int, CallQueue]):
 
         def gather(report: str) -> list[str]:
             if helper is None:
-                transport = StoreTransport(self.store_for("reports"), self._rank, self.numbers)
+                transport = StoreTransport(self.store_for("reports"), self.rank, self.numbers)
                 return share(transport, report, str, self.timeout_s)
             with helper:
                 return helper.gather(report, str, "the start of Gloo")
 
         try:
-            return connect(self.store_for(use), members, self._rank, self.numbers, self.timeout_s, gather)
+            return connect(self.store_for(use), members, self.rank, self.numbers, self.timeout_s, gather)
         except BaseException as error:
             if helper and not isinstance(error, Error):
                 helper.interrupt(error)

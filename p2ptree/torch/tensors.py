@@ -18,8 +18,7 @@ OPS = {
     _REDUCTIONS.MIN: "min",
     _REDUCTIONS.MAX: "max",
 }
-TYPES = {getattr(torch, name) for name in TYPE_NAMES}
-_WORDS = {1: torch.uint8, 2: torch.float16, 4: torch.int32, 8: torch.int64}
+_TYPES = {getattr(torch, name) for name in TYPE_NAMES}
 _PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
 
 
@@ -34,13 +33,19 @@ def is_dense(tensor: torch.Tensor) -> bool:
 
 
 def can_reduce(tensor: torch.Tensor) -> bool:
-    return tensor.dtype in TYPES and is_dense(tensor)
+    return tensor.dtype in _TYPES and is_dense(tensor)
 
 
-def as_words(tensor: torch.Tensor) -> torch.Tensor:
-    """The same memory in a type of ours, for a broadcast, which never looks at the values."""
-    tensor = tensor.detach()
-    return torch.view_as_real(tensor) if tensor.is_complex() else tensor.view(_WORDS[tensor.itemsize])
+def factor_of(op: Any, tensors: Tensors) -> float | torch.Tensor | None:
+    """That of a PREMUL_SUM, if these are tensors that we can scale and sum."""
+    if op.op != _REDUCTIONS.PREMUL_SUM or not all(can_reduce(t) and t.is_floating_point() for t in tensors):
+        return None
+    factor: float | torch.Tensor = op.__getstate__()[1]
+    return factor
+
+
+def bytes_of(tensor: torch.Tensor) -> int:
+    return (tensor._values() if tensor.is_sparse else tensor).numel() * tensor.element_size()
 
 
 def writing_to(tensors: Tensors) -> Any:

@@ -15,28 +15,12 @@ import torch.distributed as dist
 from reference import FLOATS, INTEGERS, exact_inputs, exact_result
 from torch.distributed import ReduceOp
 from torch.distributed import _functional_collectives as functional
-from torch_ranks import LAYOUTS, run_group
+from torch_ranks import OPS, as_tensor, calls_made_by_gloo, everywhere, run_group
 
 import p2ptree
 from p2ptree.torch.fallback import keep_nccl_off_peer_access
 
-OPS = {
-    "sum": ReduceOp.SUM,
-    "avg": ReduceOp.AVG,
-    "prod": ReduceOp.PRODUCT,
-    "min": ReduceOp.MIN,
-    "max": ReduceOp.MAX,
-}
-everywhere = pytest.mark.parametrize("machines", LAYOUTS, ids=str)
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
-
-
-def as_tensor(array):
-    return torch.from_numpy(array.copy().view("u1")).view(getattr(torch, array.dtype.name))
-
-
-def calls_made_by_gloo():
-    return dist.group.WORLD._get_backend(torch.device("cpu"))._get_sequence_number_for_group()
 
 
 @everywhere
@@ -123,7 +107,9 @@ def test_other_calls_go_to_gloo_between_our_queued_ones(machines, caplog):
             work.wait()
         assert (large == 3).all() and bits.item() == 7 and flags.item() and (sparse.to_dense() == 1).all()
         assert part.item() == 3 * (rank + 1) and swapped.tolist() == [0, 1, 2] and objects[2] == {"rank": 2}
-        assert "allreduce(1 int64, op=BOR) to Gloo" in caplog.text and "allgather to Gloo" in caplog.text
+        assert (
+            "allreduce(1 int64, op=BOR) to Gloo" in caplog.text and "all_to_all_single to Gloo" in caplog.text
+        )
 
     run_group(work, machines)
 

@@ -15,12 +15,11 @@ import torch
 import torch._dynamo  # which DDP would import in every rank
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
-from torch_ranks import LAYOUTS, run_group
+from torch_ranks import everywhere, run_group
 
 import p2ptree
 from p2ptree import InputError, MismatchError, PeerError
 
-everywhere = pytest.mark.parametrize("machines", LAYOUTS, ids=str)
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 FORKED = multiprocessing.get_context("fork")
 NEVER_S = 600  # a timeout that no test outlives, so an error that comes cannot have come from it

@@ -23,10 +23,14 @@ def error_reported(output, who):
         (["CUDA_VISIBLE_DEVICES=", sys.executable, EXAMPLES / "one_process.py"], "3 devices, numpy"),
         (mpiexec(3, EXAMPLES / "mpi_sgd.py"), "3 ranks"),
         (torchrun(2, EXAMPLES / "torch_ddp.py"), "2 ranks, p2ptree"),
+        (
+            torchrun(3, EXAMPLES / "torch_fsdp.py", shared_imports="torch.distributed.fsdp"),
+            "3 ranks, p2ptree",
+        ),
         ([sys.executable, EXAMPLES / "lightning_ddp.py"], "2 ranks, p2ptree"),
         (torchrun(2, EXAMPLES / "accelerate_ddp.py"), "2 ranks, p2ptree"),
     ],
-    ids=["numpy", "mpi", "ddp", "lightning", "accelerate"],
+    ids=["numpy", "mpi", "ddp", "fsdp", "lightning", "accelerate"],
 )
 def test_example_learns(command, who):
     assert error_reported(run(command), who) < 1e-3

@@ -7,17 +7,23 @@ import virtual
 from support import REPO
 from trainers import JOBS, isolated, mpiexec, run, torchrun
 
-DDP_IMPORTS = "torch._dynamo.backends.debugging, torch._inductor.compile_fx, torch.distributed.fsdp"
+DDP_IMPORTS = "torch._dynamo.backends.debugging, torch._inductor.compile_fx"
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 5])
-def test_ddp_and_fsdp_train_as_on_gloo(ranks):
+def test_ddp_trains_as_on_gloo(ranks):
     imports = DDP_IMPORTS if ranks > 2 else None  # a forked rank skips the interpreter's shutdown
     assert "all passed" in run(torchrun(ranks, JOBS / "ddp_job.py", shared_imports=imports))
 
 
-def test_two_machines_give_exact_sums_and_send_one_array_each_way():
-    assert "arrays received and sent" in run([sys.executable, JOBS / "two_machines.py"])
+@pytest.mark.parametrize("ranks", [2, 3, 4])
+def test_fsdp_hsdp_and_tensor_parallelism_train_as_on_gloo(ranks):
+    imports = "torch._dynamo, torch.distributed.fsdp, torch.distributed.tensor.parallel"
+    assert "all passed" in run(torchrun(ranks, JOBS / "sharded_job.py", shared_imports=imports))
+
+
+def test_two_machines_give_exact_results_and_send_each_byte_once():
+    assert run([sys.executable, JOBS / "two_machines.py"]).count("arrays received and sent") == 3
 
 
 def test_ranks_exit_after_the_other_machine_dies_or_the_link_is_cut():

@@ -131,6 +131,35 @@ def collectives(me: Rank) -> None:
     assert contexts == [me.rank], f"rank {me.rank} has contexts on GPUs {contexts}"
 
 
+def sharded(me: Rank) -> None:
+    """With torch 2.14's names. Each input is written late, and each output is read on the caller's stream."""
+    me.join()
+    torch.cuda.set_device(me.rank)
+    host_arithmetic.install()
+    for dtype, length, blocking in product((torch.float32, torch.bfloat16), (1, 70_001), (True, False)):
+        count, own = me.size * length, slice(me.rank * length, (me.rank + 1) * length)
+        whole, part = me.tensor(count, dtype), me.tensor(length, dtype)
+        if work := dist.reduce_scatter_single(part, whole, dist.ReduceOp.AVG, async_op=not blocking):
+            work.wait()
+        expect(part.clone(), me.total(count, dtype)[own] / me.size)
+        whole[own].copy_(part)
+        if work := dist.all_gather_single(whole, whole[own], async_op=not blocking):
+            work.wait()
+        expect(whole.clone(), me.total(count, dtype) / me.size)
+    apart = [me.tensor() for _ in range(me.size)]
+    dist.all_gather(apart, written_late(me.tensor()), async_op=True).wait()
+    expect(torch.stack([tensor.cpu() for tensor in apart]).sum(0), me.total())
+    dist.reduce_scatter(part := me.tensor(), apart, dist._make_nccl_premul_sum(0.5), async_op=True).wait()
+    expect(part.clone(), values(me.rank) * me.size / 2)
+    whole, operators = me.tensor(me.size * 1000), torch.ops._c10d_functional
+    name = dist.distributed_c10d._get_default_group().group_name
+    operators.wait_tensor(operators.all_gather_into_tensor_out(me.tensor(), me.size, name, out=whole))
+    expect(whole.clone(), torch.cat([values(rank) for rank in range(me.size)]))
+    stats = p2ptree.torch.stats()
+    assert stats["carried"]["all_gather"]["calls"] == 10 and not stats["handed_on"], stats
+    dist.destroy_process_group()
+
+
 def streams_and_futures(me: Rank) -> None:
     """The current device stays 0. A clone is a copy on the current stream, so it shows a missing wait."""
     me.join()
@@ -184,15 +213,15 @@ def handed_on(me: Rank) -> None:
     me.join()
     torch.cuda.set_device(me.rank)
     group: Any = dist.group.WORLD
-    inner = group._new_nccl("direct")
+    inner = group._inner._new_nccl("direct")
     assert not inner._get_backend(torch.device("cuda"))._is_initialized()
     inner.shutdown()
     assert not fallback.other_nccl_groups_have_started()
     hide_nccl()
     dist.all_reduce(tensor := written_late(me.tensor()), async_op=True)
     gathered = [me.tensor() for _ in range(me.size)]
-    dist.all_gather(gathered, tensor)
-    expect(gathered[1], me.total())
+    dist.gather(tensor, gathered if me.rank == 0 else None, 0)
+    expect(gathered[1], me.total() if me.rank == 0 else values(me.rank))
     bits = torch.tensor([1 << me.rank]).cuda()
     dist.all_reduce(bits, dist.ReduceOp.BOR, async_op=True).wait()
     expect(bits, torch.tensor([2**me.size - 1]))
@@ -280,7 +309,6 @@ def reducer(me: Rank) -> None:
 
 def ddp(me: Rank) -> None:
     me.join()
-    hide_nccl()  # DDP starts with an allgather.
     _train(me, [{}, {"gradient_as_bucket_view": True}, {"find_unused_parameters": True}], hooked=False)
 
 
@@ -330,6 +358,7 @@ SCENARIOS: dict[str, Callable[[Rank], None]] = {
     for each in (
         cpu_tensors,
         collectives,
+        sharded,
         streams_and_futures,
         device_id_and_subgroup,
         handed_on,

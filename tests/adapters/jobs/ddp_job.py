@@ -7,8 +7,6 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 dist.init_process_group("p2ptree")  # before p2ptree is imported
@@ -109,19 +107,6 @@ def gradient_error(group, dtype, hook, one_bucket):
     return torch.cat(errors).norm().item()
 
 
-def train_sharded(group):
-    network = Network()
-    for parameter in network.parameters():
-        dist.broadcast(parameter.data, 0, group)
-    fully_shard(network, mesh=DeviceMesh.from_group(group, "cpu"))
-    optimizer = torch.optim.SGD(network.parameters(), lr=0.05, momentum=0.5)
-    for step in range(STEPS):
-        optimizer.zero_grad()
-        loss_of(network, step).backward()
-        optimizer.step()
-    return flat(parameter.full_tensor() for parameter in network.parameters())
-
-
 def report(line):
     if RANK == 0:
         print(line, flush=True)
@@ -142,7 +127,6 @@ for option in ("find_unused_parameters", "gradient_as_bucket_view", "static_grap
 compare("hook on Gloo", train(GLOO, hook=our_hook), plain)
 compare("hook on p2ptree", train(OURS, hook=our_hook), plain)
 compare("hook with join", train(GLOO, hook=our_hook, uneven=True), train(GLOO, uneven=True))
-compare("FSDP2", train_sharded(OURS), plain)
 
 for name, dtype, hook in (
     ("bfloat16", torch.bfloat16, None),

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from trainers import namespace, torchrun
 
-COUNT = 5_000_003
+COUNT = 5_000_005
 
 
 def launch():
@@ -36,13 +36,25 @@ def work():
 
     dist.init_process_group("p2ptree")
     rank, pattern = dist.get_rank(), torch.arange(COUNT, dtype=torch.float32) % 1001
-    tensor, before = pattern * (rank + 1), wire_bytes()
-    dist.barrier()
-    dist.all_reduce(tensor)
-    dist.barrier()
-    arrays = [(after - earlier) / tensor.nbytes for earlier, after in zip(before, wire_bytes(), strict=True)]
+    own, others = (0.6, 0.4) if rank < 3 else (0.4, 0.6)  # the machines' shares of the parts
+
+    def count_bytes(call, arguments, expected_arrays):
+        before = wire_bytes()
+        dist.barrier()
+        call(*arguments)
+        dist.barrier()
+        arrays = [(now - then) / pattern.nbytes for then, now in zip(before, wire_bytes(), strict=True)]
+        assert all(1 <= a / b <= 1.1 for a, b in zip(arrays, expected_arrays, strict=True)), (call, arrays)
+        if rank == 0:
+            print(f"{call.__name__}: arrays received and sent: {arrays[0]:.3f} {arrays[1]:.3f}")
+        dist.barrier()
+
+    count_bytes(dist.all_reduce, [tensor := pattern * (rank + 1)], (1, 1))
     assert torch.equal(tensor, pattern * 15)
-    assert all(1 <= share <= 1.1 for share in arrays), arrays
+    part = torch.empty(COUNT // 5)
+    count_bytes(dist.reduce_scatter_single, [part, pattern * (rank + 1)], (own, others))
+    count_bytes(dist.all_gather_single, [tensor.zero_(), part], (others, own))
+    assert torch.equal(tensor, pattern * 15)
 
     tensor = pattern * (rank + 1)
     dist.all_reduce(tensor, dist.ReduceOp.AVG, async_op=True).wait()
@@ -53,8 +65,6 @@ def work():
         dist.all_reduce(tensor, group=across)
         assert tensor.item() == 8
     dist.barrier()
-    if rank == 0:
-        print(f"arrays received and sent: {arrays[0]:.3f} {arrays[1]:.3f}")
     if rank % 2:
         dist.destroy_process_group()
 

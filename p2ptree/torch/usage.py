@@ -1,0 +1,29 @@
+"""What p2ptree has done for a torch group."""
+
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch.distributed as dist
+
+from p2ptree.errors import InputError
+from p2ptree.runtime import Stats
+from p2ptree.torch.group import P2ptreeGroup
+
+HOOKED: WeakKeyDictionary[Any, Stats] = WeakKeyDictionary()  # groups of other backends that have a HookState
+
+
+def stats(group: dist.ProcessGroup | None = None) -> dict[str, Any]:
+    """This rank's `carried` and `handed_on` calls, and its `waited_for_s` for each rank of the group."""
+    group = dist.group.WORLD if group is None else group
+    if isinstance(group, P2ptreeGroup):
+        return group.queues.stats.to_dict()
+    if not isinstance(group, dist.ProcessGroup):
+        raise InputError(
+            f"group is {group!r}; call init_process_group first, and pass a group that holds this rank"
+        )
+    if group not in HOOKED:
+        raise InputError(
+            f"the group's backend is {group.name()}, and it has no HookState, "
+            'so p2ptree carries nothing for it; make the group with backend="p2ptree"'
+        )
+    return HOOKED[group].to_dict()
