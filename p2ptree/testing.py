@@ -15,9 +15,18 @@ from p2ptree.planning.planner import whole_number
 from p2ptree.runtime import Reducer
 from p2ptree.topology import Topology, synthetic
 from p2ptree.topology.wording import listed
+from p2ptree.trials.buffers import operands
 from p2ptree.trials.exact import Array, Pattern
 
-__all__ = ["assert_all_reduces", "assert_trains_like_one_device", "topologies"]
+__all__ = [
+    "assert_all_gathers",
+    "assert_all_reduces",
+    "assert_reduce_scatters",
+    "assert_trains_like_one_device",
+]
+__all__ += ["topologies"]
+
+_LENGTHS = (1, 7, 1000, 100_003)
 
 
 def topologies(
@@ -35,7 +44,7 @@ def assert_all_reduces(
     all_reduce: Callable[[list[Array]], Sequence[Any] | None],
     topology: Topology,
     op: str = "sum",
-    lengths: Iterable[int] = (1, 7, 1000, 100_003),
+    lengths: Iterable[int] = _LENGTHS,
 ) -> None:
     """Fails unless `all_reduce(arrays)` gives every device the "sum" or "avg" of all the arrays.
 
@@ -43,42 +52,83 @@ def assert_all_reduces(
     CuPy or torch arrays. A failure says whose input is missing or counted more than once.
     """
     __tracebackhide__ = True
+    _assert_collective("all_reduce", all_reduce, topology, op, lengths)
+
+
+def assert_reduce_scatters(
+    reduce_scatter: Callable[..., Sequence[Any] | None],
+    topology: Topology,
+    op: str = "sum",
+    lengths: Iterable[int] = _LENGTHS,
+) -> None:
+    """Fails unless `reduce_scatter(arrays, out=parts)` gives each device its part of the "sum" or "avg".
+
+    It fills `out` or returns the results, and `lengths` are a part's. A failure says whose input is wrong.
+    """
+    __tracebackhide__ = True
+    _assert_collective("reduce_scatter", reduce_scatter, topology, op, lengths)
+
+
+def assert_all_gathers(
+    all_gather: Callable[..., Sequence[Any] | None], topology: Topology, lengths: Iterable[int] = _LENGTHS
+) -> None:
+    """Fails unless `all_gather(arrays, out=wholes)` gives every device all the arrays, in order.
+
+    It fills `out` or returns the results. A failure says whose part is wrong.
+    """
+    __tracebackhide__ = True
+    _assert_collective("all_gather", all_gather, topology, "sum", lengths)
+
+
+def _assert_collective(
+    collective: str, call: Callable[..., Any], topology: Topology, op: str, lengths: Iterable[int]
+) -> None:
+    __tracebackhide__ = True
     if op not in ("sum", "avg"):
         raise InputError(f"op is {op!r}; choose 'sum' or 'avg'")
-    devices = topology.devices
+    devices, positions = topology.devices, range(len(topology.devices))
     # Sums of these are exact. An average may be rounded, so its terms are kept small enough to be told apart.
-    pattern = Pattern(len(devices), np.dtype("float32" if op == "sum" else "float16"), "sum")
+    pattern = Pattern(len(devices), np.dtype("float32" if op == "sum" else "float16"), "sum", collective)
     scale = len(devices) if op == "avg" else 1
 
-    def sums(inputs: Sequence[Array]) -> list[Array]:
-        arrays = [array.astype(np.float32) for array in inputs]
-        returned = all_reduce(arrays)
-        results = _one_each(arrays if returned is None else returned, topology, "all_reduce")
+    def results_for(wholes: Iterable[Array]) -> list[Array]:
+        sources = [whole.astype(np.float32) for whole in wholes]
+        targets = sources if collective == "all_reduce" else [np.full_like(own, np.nan) for own in sources]
+        arrays, outs = operands(pattern, sources, targets)
+        shape = outs[0].shape
+        returned = call(arrays) if collective == "all_reduce" else call(arrays, out=outs)
+        in_place = arrays if collective == "all_reduce" else outs
+        results = _one_each(in_place if returned is None else returned, topology, collective)
         for device, result in zip(devices, results, strict=True):
-            if result.shape != inputs[0].shape:
+            if result.shape != shape:
                 raise AssertionError(
-                    f"on {topology}, device {device}'s result has shape {result.shape}, not {inputs[0].shape}"
+                    f"on {topology}, device {device}'s result has shape {result.shape}, not {shape}"
                 )
         return [result.astype(np.float64) * scale for result in results]
 
     for length in lengths:
         pattern.advance()
-        inputs = [pattern.input(position, length) for position in range(len(devices))]
-        expected: Array = np.array(inputs, np.float64).sum(axis=0)
-        results = sums(inputs)
-        wrong = [~(abs(result - expected) < 0.25) for result in results]
-        if failing := [position for position, mask in enumerate(wrong) if mask.any()]:
-            position = failing[0]
-            at = int(wrong[position].argmax())
+        count = length * pattern.parts
+        wholes = [pattern.input(position, count) for position in positions]
+        results = results_for(wholes)
+        expected = [pattern.expected(position, len(results[0])) for position in positions]
+        wrong = [~(abs(result - right) < 0.25) for result, right in zip(results, expected, strict=True)]
+        if not (failing := [position for position in positions if wrong[position].any()]):
+            continue
+        position = failing[0]
+        at = int(wrong[position].argmax())
+        if collective == "all_gather":
+            fault, name = f"device {devices[at // length]}'s part is missing or misplaced", "result"
+        else:
             # One device's input is all ones and the others' all zeros, so the result counts that input.
-            lone_inputs = (np.repeat(row[:, None], length, axis=1) for row in np.eye(len(devices)))
-            weights = [float(sums(list(lone))[position][at]) for lone in lone_inputs]
-            raise AssertionError(
-                f"on {topology}, {_miscounted(devices, weights)} in device {devices[position]}'s {op}: "
-                f"element {at} of {length} is {results[position][at] / scale:.9g}, "
-                f"not {expected[at] / scale:.9g}. "
-                f"Devices with a wrong result: {listed(devices[position] for position in failing)}."
-            )
+            lone_inputs = (np.repeat(row[:, None], count, axis=1) for row in np.eye(len(devices)))
+            fault, name = _miscounted(devices, [results_for(lone)[position][at] for lone in lone_inputs]), op
+        raise AssertionError(
+            f"on {topology}, {fault} in device {devices[position]}'s {name}: "
+            f"element {at} of {len(results[0])} is {results[position][at] / scale:.9g}, "
+            f"not {float(expected[position][at]) / scale:.9g}. "
+            f"Devices with a wrong result: {listed(devices[position] for position in failing)}."
+        )
 
 
 def assert_trains_like_one_device(

@@ -74,7 +74,14 @@ def call_for_ever(trial: Trial, rank: int, aim: "Connection[Any, Any]", problems
             array = shared[:count] if in_shared else library.asarray(base + rank)
             if in_shared:
                 array[:] = base + rank
-            comm.all_reduce(array)
+            if choices.random() < 0.5:
+                comm.all_reduce(array)
+            else:
+                even = array[: count - count % trial.size]
+                own = even.reshape(trial.size, count // trial.size)[rank]
+                comm.reduce_scatter(even, out=own)
+                comm.all_gather(own, out=even)
+                comm.all_reduce(array[len(even) :])
             comm.synchronize()
             result = array if isinstance(array, np.ndarray) else array.get()
             if not np.array_equal(result, base * trial.size + sum(range(trial.size))):

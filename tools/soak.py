@@ -61,7 +61,15 @@ def soak(name: str, rank: int, options: argparse.Namespace) -> None:
                 array = shared.view(dtype)[:count]
                 array[:] = inputs[rank]
             expected, kind = OPS[op](inputs, axis=0), choices.random()
-            if kind < 0.6:
+            own = slice(rank * (count // SIZE), (rank + 1) * (count // SIZE))
+            if kind < 0.1:
+                comm.reduce_scatter(array[: count - count % SIZE], op, out=array[own])
+                expected = np.r_[inputs[rank, : own.start], expected[own], inputs[rank, own.stop :]]
+            elif kind < 0.2:
+                comm.all_gather(array[own], out=array[: count - count % SIZE])
+                owners = np.r_[np.repeat(range(SIZE), count // SIZE), np.full(count % SIZE, rank)]
+                expected = inputs[owners, np.arange(count)]
+            elif kind < 0.6:
                 comm.all_reduce(array, op)
             elif kind < 0.75:
                 comm.reduce(array, op, root=root)

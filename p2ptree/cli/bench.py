@@ -15,6 +15,7 @@ def bench(
     sources: options.Sources = None,
     engine: options.Engine = "auto",
     algorithm: options.Algorithm = "auto",
+    collective: options.Collective = "all_reduce",
     count: options.Count = None,
     smallest: Annotated[str, typer.Option("-b", "--minbytes", metavar="SIZE", help="The first size.")] = "8",
     largest: Annotated[
@@ -60,7 +61,7 @@ def bench(
     p2p_level: options.P2pLevel = None,
     as_json: options.Json = False,
 ) -> None:
-    """Time allreduces and check their data, as nccl-tests does.
+    """Time a collective and check its data, as nccl-tests does.
 
     Exits 1 if any value is wrong.
 
@@ -68,8 +69,10 @@ def bench(
     Examples:
       p2ptree bench -b 8 -e 128M -f 2 -g 3
       p2ptree bench --compare nccl -d half
+      p2ptree bench --collective reduce_scatter --compare gloo
       p2ptree bench dgx1-v100 -g 5 -e 1M        # that machine's plans, on the CPU
     """
+    from p2ptree.planning.model import known_collective
     from p2ptree.trials import table
     from p2ptree.trials.bench import open_bench
     from p2ptree.trials.rival import engine_for_rival
@@ -79,7 +82,13 @@ def bench(
     first = options.parse_size(smallest, "-b")
     last = max(first, _LARGEST_BY_DEFAULT) if largest is None else options.parse_size(largest, "-e")
     sizes = sizes_between(first, last, factor, None if step is None else options.parse_size(step, "-i"))
-    sweep = Sweep(sizes, types_named(type_name), ops_named(op), Repeats(warmups, iterations, checks))
+    sweep = Sweep(
+        known_collective(collective),
+        sizes,
+        types_named(type_name),
+        ops_named(op),
+        Repeats(warmups, iterations, checks),
+    )
     wish = Wish(engine_for_rival(engine, compare), count, options.parse_devices(devices), p2p_level)
     saved = options.read_machine(sources, gpu, p2p_level) if sources else None
     site = choose_site(saved, wish, _CPU_DEVICES_BY_DEFAULT, share_one_gpu=False)

@@ -28,7 +28,7 @@ def check(
     p2p_level: options.P2pLevel = None,
     as_json: options.Json = False,
 ) -> None:
-    """Run exact allreduces on every device count, odd ones above all.
+    """Run exact allreduces, reduce-scatters and all-gathers on every device count, odd ones above all.
 
     Covers each count from 1 to N, and awkward subsets and orders, with peer access as found and with it
     off. On one GPU the devices share that card, and with none they are on the CPU. Exits 1 on a failure.
@@ -39,6 +39,7 @@ def check(
       p2ptree check caffe-4gpu                  # that machine's plans, on the CPU
       p2ptree check dgx1-v100 --case 2,0,1/off/pairing
     """
+    from p2ptree.planning import COLLECTIVES
     from p2ptree.trials.cases import cases_for, named_case
     from p2ptree.trials.check import outcomes
     from p2ptree.trials.site import Wish, choose_site
@@ -55,22 +56,23 @@ def check(
 
     if not as_json:
         show(f"Engine: {site.engine}. {site.remark}")
-    results, failures = [], []
+    results, finished = [], []
     for number, outcome in enumerate(outcomes(site, cases, timeout), 1):
         tell(f"[{number}/{len(cases)}] {outcome.case} {'FAILED' if outcome.failure else 'ok'}")
         command = shlex.join([*again, "--case", str(outcome.case)])
         results.append(outcome.to_dict() | {"command": command})
-        if outcome.failure:
-            failures.append(outcome)
-            if not as_json:
-                show(f"FAILED {outcome.case}: {outcome.failure.rstrip('.')}.\n  To repeat it: {command}")
+        finished.append(outcome)
+        if outcome.failure and not as_json:
+            show(f"FAILED {outcome.case}: {outcome.failure.rstrip('.')}.\n  To repeat it: {command}")
 
+    failures = [outcome for outcome in finished if outcome.failure]
     if as_json:
         heading = {"engine": site.engine, "devices": site.devices, "remark": site.remark}
         show_json({**heading, "failed": len(failures), "cases": results})
     else:
-        exact = sum(len(result["bytes"]) for result in results)
-        show(f"Cases passed: {len(cases) - len(failures)} of {len(cases)}. Exact allreduces: {exact}.")
+        exact = [sum(len(outcome.sizes[name]) for outcome in finished) for name in COLLECTIVES]
+        counts = "Exact allreduces: {}. Reduce-scatters: {}. All-gathers: {}.".format(*exact)
+        show(f"Cases passed: {len(cases) - len(failures)} of {len(cases)}. {counts}")
         if any(outcome.broken for outcome in failures):
             show("Broken peer access is a fault of the machine; `p2ptree doctor` looks for the cause.")
     if failures:

@@ -1,4 +1,4 @@
-"""Times allreduces of growing size, checks their data, and sets another library beside them."""
+"""Times a collective at growing sizes, checks its data, and sets another library beside them."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -18,7 +18,7 @@ from p2ptree.trials.sweep import Sweep, Timing, timed
 
 class Row(NamedTuple):
     nbytes: int
-    elements: int
+    elements: int  # of a part, as nccl-tests counts them
     type: str
     op: str
     out_of_place: Timing
@@ -41,38 +41,42 @@ class Row(NamedTuple):
 class Bench:
     def __init__(self, site: Site, sweep: Sweep, ready: Opened, rival: Rival | None) -> None:
         self.site, self.sweep, self.rival = site, sweep, rival
-        self._reducer, self.ladder, self.broken = ready.reducer, ready.ladder, ready.broken
+        self._reducer, self.ladder, self.broken = ready.reducer, ready.ladders[sweep.collective], ready.broken
         gpus = site.gpus(site.devices)
         buffers.check_room(gpus, sweep.sizes[-1], copies=4 if rival and rival.name == "gloo" else 2)
         self._inputs, self._outputs = (buffers.Buffers(gpus, sweep.sizes[-1]) for _ in range(2))
 
     def rows(self) -> Iterator[Row]:
-        for type_name, op in product(self.sweep.types, self.sweep.ops):
-            pattern = Pattern(len(self.site.devices), dtype_of(TYPE_NAMES.index(type_name)), op)
+        collective = self.sweep.collective
+        combines = collective != "all_gather"
+        for type_name, op in product(self.sweep.types, self.sweep.ops if combines else ["sum"]):
+            pattern = Pattern(len(self.site.devices), dtype_of(TYPE_NAMES.index(type_name)), op, collective)
             itemsize = pattern.dtype.itemsize
-            for count in dict.fromkeys(size // itemsize for size in self.sweep.sizes):
-                inputs, outputs = self._inputs.arrays(pattern, count), self._outputs.arrays(pattern, count)
+            for length in dict.fromkeys(size // itemsize // pattern.parts for size in self.sweep.sizes):
+                count = length * pattern.parts
+                sources, targets = self._inputs.arrays(pattern, count), self._outputs.arrays(pattern, count)
                 yield Row(
                     count * itemsize,
-                    count,
+                    length,
                     type_name,
-                    op,
-                    self._measure(inputs, outputs, pattern),
-                    self._measure(inputs, None, pattern),
-                    self.rival.measure(inputs, pattern, self.sweep.repeats) if self.rival else None,
+                    op if combines else "none",
+                    self._measure(sources, targets, pattern),
+                    self._measure(sources, sources, pattern),
+                    self.rival.measure(sources, pattern, self.sweep.repeats) if self.rival else None,
                 )
 
-    def _measure(self, inputs: list[Any], outputs: list[Any] | None, pattern: Pattern) -> Timing:
+    def _measure(self, sources: list[Any], targets: list[Any], pattern: Pattern) -> Timing:
         def refill() -> None:
-            buffers.fill(inputs, pattern)
-            if outputs:
-                buffers.poison(outputs, pattern)
+            buffers.fill(sources, pattern)
+            if targets is not sources:
+                buffers.poison(targets, pattern)
 
+        inputs, outputs = buffers.operands(pattern, sources, targets)
         timing = timed(
-            partial(self._reducer.all_reduce, inputs, pattern.op, outputs),
-            partial(buffers.wait_for, inputs),
+            buffers.bound_call(self._reducer, pattern, inputs, outputs),
+            partial(buffers.wait_for, sources),
             refill,
-            lambda: sum(map(pattern.wrong, buffers.fetched(outputs or inputs))),
+            partial(buffers.count_wrong, outputs, pattern),
             self.sweep.repeats,
         )
         self._reducer.synchronize()
@@ -83,7 +87,8 @@ class Bench:
 def open_bench(
     site: Site, sweep: Sweep, algorithm: str, rival_name: str | None, timeout_s: float
 ) -> Iterator[Bench]:
-    if rival_name == "gloo" and "avg" in sweep.ops and any("int" in name for name in sweep.types):
+    averages = "avg" in sweep.ops and sweep.collective != "all_gather"
+    if rival_name == "gloo" and averages and any("int" in name for name in sweep.types):
         raise InputError("Gloo has no avg of integers; choose another -d or -o for --compare gloo.")
     with ExitStack() as stack:
         ready = stack.enter_context(opened(site, site.topology, site.devices, algorithm, timeout_s))

@@ -1,7 +1,8 @@
 """A trial's arrays, in host memory or on GPUs. Data is made by NumPy and copied, so no kernel is compiled."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +49,23 @@ def poison(arrays: Sequence[Any], pattern: Pattern) -> None:
     for array in arrays:
         _store(array, values)
     wait_for(arrays)
+
+
+def operands(pattern: Pattern, sources: Sequence[Any], targets: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    """All devices' inputs, and their outputs."""
+    inputs, outputs = zip(*map(pattern.operands, range(len(sources)), sources, targets), strict=True)
+    return list(inputs), list(outputs)
+
+
+def bound_call(face: Any, pattern: Pattern, inputs: Any, outputs: Any) -> Callable[..., object]:
+    """`face` is a Reducer, or a Communicator with one device's arrays."""
+    op = () if pattern.collective == "all_gather" else (pattern.op,)
+    return partial(getattr(face, pattern.collective), inputs, *op, out=outputs)
+
+
+def count_wrong(outputs: Sequence[Any], pattern: Pattern, may_scale_first: bool = False) -> int:
+    results = enumerate(fetched(outputs))
+    return sum(pattern.wrong(result, at, may_scale_first=may_scale_first) for at, result in results)
 
 
 def fetched(arrays: Sequence[Any]) -> Iterator[Array]:

@@ -1,4 +1,4 @@
-"""Runs a case: plans it, verifies the plans, and makes exact allreduces with each of them."""
+"""Runs a case: plans it, verifies the plans, and makes exact calls with each of them."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from p2ptree.errors import Error, InputError
-from p2ptree.planning import Rung, check_plan
+from p2ptree.planning import COLLECTIVES, Rung, check_plan
 from p2ptree.runtime import Reducer
 from p2ptree.runtime.tables import GRAIN_BYTES
 from p2ptree.topology import Topology
@@ -24,7 +24,7 @@ _RAGGED = 131  # elements past a round size, which end in part of a vector and p
 class Outcome(NamedTuple):
     case: Case
     failure: str | None  # None: it passed
-    sizes: tuple[int, ...]  # the bytes of each allreduce that came out exact
+    sizes: dict[str, list[int]]  # by collective, the whole bytes of each call that came out exact
     broken: Sequence[BrokenEdge]
 
     def to_dict(self) -> dict[str, Any]:
@@ -32,7 +32,8 @@ class Outcome(NamedTuple):
             **self.case._asdict(),
             "status": "failed" if self.failure else "ok",
             "failure": self.failure,
-            "bytes": self.sizes,
+            "bytes": self.sizes["all_reduce"],
+            "bytes_by_collective": self.sizes,
             "broken_edges": [edge._asdict() for edge in self.broken],
         }
 
@@ -52,28 +53,33 @@ def outcomes(site: Site, cases: Iterable[Case], timeout_s: float) -> Iterator[Ou
 
 
 def _outcome(site: Site, machine: Topology, case: Case, timeout_s: float) -> Outcome:
-    sizes: list[int] = []
+    sizes: dict[str, list[int]] = {collective: [] for collective in COLLECTIVES}
     broken: list[BrokenEdge] = []
-    gpus = site.gpus(case.devices)
+    gpus, unreached = site.gpus(case.devices), []
     try:
         with opened(site, machine, case.devices, case.algorithm, timeout_s) as ready:
             broken = ready.broken
-            _verify(ready.ladder, machine)
-            longest = ready.many_chunks_bytes // GRAIN_BYTES * GRAIN_BYTES // _FLOAT.itemsize + _RAGGED
-            for count in _counts(ready.ladder, longest):
-                sizes.append(_all_reduce(ready.reducer, gpus, count))
+            for collective, ladder in ready.ladders.items():
+                _verify(ladder, machine)
+                pattern = _pattern(len(gpus), collective)
+                grains = ready.many_chunks_bytes // pattern.parts // GRAIN_BYTES
+                longest = grains * GRAIN_BYTES // _FLOAT.itemsize + _RAGGED
+                limits = [(rung.max_nbytes or 0) // pattern.parts // _FLOAT.itemsize for rung in ladder[:-1]]
+                for length in _lengths(limits, longest):
+                    sizes[collective].append(_call(ready.reducer, gpus, pattern, length))
+                rungs = zip(limits, ladder[1:], strict=True)
+                unreached += [(rung.plan, pattern, longest) for limit, rung in rungs if limit >= longest]
         # A plan for still larger messages runs by itself, which keeps the arrays small.
-        for below, rung in zip(ready.ladder, ready.ladder[1:], strict=False):
-            if (below.max_nbytes or 0) >= longest * _FLOAT.itemsize:
-                with Reducer(machine, timeout=timeout_s, plan=rung.plan) as reducer:
-                    sizes.append(_all_reduce(reducer, gpus, longest))
+        for plan, pattern, length in unreached:
+            with Reducer(machine, timeout=timeout_s, plan=plan) as reducer:
+                sizes[plan.collective].append(_call(reducer, gpus, pattern, length))
     except InputError:
         raise
     except Exception as error:
         failure = str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
-        return Outcome(case, "; ".join([*map(str, broken), failure]), tuple(sizes), broken)
+        return Outcome(case, "; ".join([*map(str, broken), failure]), sizes, broken)
     fault = f"{'; '.join(map(str, broken))}. Planned round that, the sums were exact" if broken else None
-    return Outcome(case, fault, tuple(sizes), broken)
+    return Outcome(case, fault, sizes, broken)
 
 
 def _verify(ladder: Sequence[Rung], machine: Topology) -> None:
@@ -84,28 +90,36 @@ def _verify(ladder: Sequence[Rung], machine: Topology) -> None:
             raise _Failure(f"the {rung.plan.algorithm} plan is wrong: {error}") from None
 
 
-def _counts(ladder: Sequence[Rung], longest: int) -> list[int]:
-    """Empty, small, ragged and long messages, and those on either side of each change of plan."""
-    limits = [rung.max_nbytes // _FLOAT.itemsize for rung in ladder if rung.max_nbytes is not None]
+def _lengths(limits: Sequence[int], longest: int) -> list[int]:
+    """Of a part: empty, small, ragged and long, and on either side of each change of plan."""
     wanted = {*_SMALL_COUNTS, longest // 8, longest, *limits, *(limit + 1 for limit in limits)}
-    return sorted(count for count in wanted if count <= longest)
+    return sorted(length for length in wanted if length <= longest)
 
 
-@lru_cache(1)
-def _pattern(devices: int) -> Pattern:
-    return Pattern(devices, _FLOAT, "sum")
+@lru_cache(len(COLLECTIVES))
+def _pattern(devices: int, collective: str) -> Pattern:
+    return Pattern(devices, _FLOAT, "sum", collective)
 
 
-def _all_reduce(reducer: Reducer, gpus: Sequence[int | None], count: int) -> int:
-    """Returns the message's bytes. The elements past its end must stay as they were."""
-    pattern, padded_count = _pattern(len(gpus)), count + _RAGGED
+def _call(reducer: Reducer, gpus: Sequence[int | None], pattern: Pattern, length: int) -> int:
+    """In place. Returns the whole array's bytes. Whatever is not the output must stay as it was."""
+    count = length * pattern.parts
+    padded_count = count + _RAGGED
     padded = buffers.Buffers(gpus, padded_count * _FLOAT.itemsize).arrays(pattern, padded_count)
     buffers.fill(padded, pattern)
-    reducer.all_reduce([array[:count] for array in padded])
+    wholes = [array[:count] for array in padded]
+    buffers.bound_call(reducer, pattern, *buffers.operands(pattern, wholes, wholes))()
     reducer.synchronize()
-    for position, result in enumerate(buffers.fetched(padded)):
-        if wrong := pattern.wrong(result[:count]):
-            raise _Failure(f"{wrong} of {count} sums are wrong in arrays[{position}]")
-        if not np.array_equal(result[count:], pattern.input(position, padded_count)[count:]):
-            raise _Failure(f"memory past the {count} elements of arrays[{position}] was written")
+    for position, found in enumerate(buffers.fetched(padded)):
+        before = pattern.input(position, padded_count)
+        _, result = pattern.operands(position, found[:count], found[:count])
+        if wrong := pattern.wrong(result, position):
+            raise _Failure(
+                f"{wrong} of {len(result)} values of {pattern.collective} are wrong in arrays[{position}]"
+            )
+        pattern.operands(position, before[:count], before[:count])[1][:] = result
+        if not np.array_equal(found, before):
+            raise _Failure(
+                f"{pattern.collective} wrote outside its {len(result)} elements of arrays[{position}]"
+            )
     return count * _FLOAT.itemsize

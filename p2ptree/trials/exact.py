@@ -1,4 +1,4 @@
-"""Inputs whose reduction is exact in any order, and the count of wrong values in a result."""
+"""Inputs whose result is exact in any order, and the count of wrong values in a result."""
 
 from typing import Any
 
@@ -21,10 +21,14 @@ _UFUNCS: dict[str, np.ufunc] = {
 
 
 class Pattern:
-    """Values that differ by position and by device, and what `op` makes of them."""
+    """Values that differ by position and by device, and what the collective makes of them.
 
-    def __init__(self, devices: int, dtype: np.dtype[Any], op: str) -> None:
-        self.devices, self.dtype, self.op = devices, dtype, op
+    Every device has a whole array of them, though an all-gather reads only that device's part.
+    """
+
+    def __init__(self, devices: int, dtype: np.dtype[Any], op: str, collective: str = "all_reduce") -> None:
+        self.devices, self.dtype, self.op, self.collective = devices, dtype, op, collective
+        self.parts = 1 if collective == "all_reduce" else devices
         self._start = 0
         self._is_float = dtype.kind not in "iu"
         self._random = np.random.default_rng(devices)
@@ -40,16 +44,39 @@ class Pattern:
 
     def poison(self, count: int) -> Array:
         """Wrong at every element, so that an output that is never written shows."""
-        return self._repeated((~_bits(self._result)).view(self.dtype), count)
+        return (~_bits(self._whole_result(count))).view(self.dtype)
 
-    def wrong(self, result: Array, *, may_scale_first: bool = False) -> int:
+    def operands(self, position: int, source: Any, target: Any) -> tuple[Any, Any]:
+        """A device's input and output, from two whole arrays. With the same one twice, they are in place."""
+        length = len(source) // self.parts
+        own = slice(position * length, (position + 1) * length)
+        return (
+            source[own] if self.collective == "all_gather" else source,
+            target[own] if self.collective == "reduce_scatter" else target,
+        )
+
+    def expected(self, position: int, count: int) -> Array:
+        """A device's output, of that many elements."""
+        if self.collective == "reduce_scatter":
+            return self._repeated(self._result, count, position * count)
+        return self._whole_result(count)
+
+    def wrong(self, result: Array, position: int = 0, *, may_scale_first: bool = False) -> int:
         """Bits are compared, but for the average of a library that may divide before it adds."""
-        expected = self._repeated(self._result, len(result))
+        expected = self.expected(position, len(result))
         if not (may_scale_first and self._is_float and self.op == "avg"):
             return int(np.count_nonzero(_bits(result) != _bits(expected)))
         # Each term, and each partial sum, is rounded by at most half a step of the largest input.
         slack = (self.devices + 2) * self._largest_term() / (1 << _DIGITS[self.dtype.name])
         return int(np.count_nonzero(~(abs(result.astype(np.float64) - expected.astype(np.float64)) <= slack)))
+
+    def _whole_result(self, count: int) -> Array:
+        if self.collective != "all_gather":
+            return self._repeated(self._result, count)
+        length = count // self.parts
+        return np.concatenate(
+            [self._repeated(own, length, at * length) for at, own in enumerate(self._inputs)]
+        )
 
     def _largest_term(self) -> int:
         """Whole numbers up to this size have partial sums that the type holds exactly."""
@@ -85,10 +112,11 @@ class Pattern:
             total = (total - np.fmod(total, self.devices)) // self.devices  # toward zero
         return total.astype(self.dtype)
 
-    def _repeated(self, period: Array, count: int) -> Array:
-        if self._start + count <= _PERIOD:
-            return period[self._start : self._start + count].copy()
-        return np.resize(np.roll(period, -self._start), count)
+    def _repeated(self, period: Array, count: int, offset: int = 0) -> Array:
+        start = (self._start + offset) % _PERIOD
+        if start + count <= _PERIOD:
+            return period[start : start + count].copy()
+        return np.resize(np.roll(period, -start), count)
 
 
 def _bits(array: Array) -> Array:

@@ -18,6 +18,7 @@ import numpy as np
 
 from p2ptree.errors import Error, InputError
 from p2ptree.runtime import Communicator
+from p2ptree.trials.buffers import bound_call
 from p2ptree.trials.exact import Pattern
 from p2ptree.trials.rival import Comparison
 from p2ptree.trials.sweep import Repeats, Timing, timed
@@ -62,7 +63,7 @@ class Gloo:
     def measure(self, arrays: Sequence[Any], pattern: Pattern, repeats: Repeats) -> Comparison:
         for pipe in self._pipes:
             with suppress(OSError):  # a dead rank is reported when its answer is due
-                pipe.send((pattern.dtype, pattern.op, len(arrays[0]), repeats))
+                pipe.send((pattern.dtype, pattern.op, pattern.collective, len(arrays[0]), repeats))
         rival, own = zip(*self._answers(), strict=True)
         return Comparison(_slowest(rival), _slowest(own))
 
@@ -111,8 +112,8 @@ def _serve(pipe: Connection) -> None:
         with Communicator(folder, rank, size, timeout=timeout_s) as communicator:
             pipe.send(None)
             while True:
-                dtype, op, count, repeats = pipe.recv()
-                pipe.send(_race(communicator, pattern_for(dtype, op), count, repeats))
+                dtype, op, collective, count, repeats = pipe.recv()
+                pipe.send(_race(communicator, pattern_for(dtype, op, collective), count, repeats))
     except Exception as error:
         with suppress(OSError):
             pipe.send(str(error).partition("\n")[0] or repr(error))
@@ -127,16 +128,28 @@ def _race(communicator: Communicator, pattern: Pattern, count: int, repeats: Rep
     tensor = torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, pattern.dtype.name))
     gloo_op = getattr(dist.ReduceOp, "PRODUCT" if pattern.op == "prod" else pattern.op.upper())
 
+    source, target = pattern.operands(communicator.rank, array, array)
+    given, got = pattern.operands(communicator.rank, tensor, tensor)
+    gloo: Any = dist.group.WORLD
+    reduction = dist.ReduceScatterOptions()
+    reduction.reduceOp = gloo_op
+    # The methods' names in torch.distributed differ between its releases.
+    gloo_calls = {
+        "all_reduce": lambda: dist.all_reduce(tensor, gloo_op),
+        "reduce_scatter": lambda: gloo._reduce_scatter_base(got, given, reduction).wait(),
+        "all_gather": lambda: gloo._allgather_base(got, given).wait(),
+    }
+
     def refill() -> None:
         pattern.advance()
         array[:] = pattern.input(communicator.rank, count)
 
     def measure(call: Callable[[], object], is_rival: bool) -> Timing:
-        count_wrong = partial(pattern.wrong, array, may_scale_first=is_rival)
+        count_wrong = partial(pattern.wrong, target, communicator.rank, may_scale_first=is_rival)
         return timed(call, communicator.barrier, refill, count_wrong, repeats)
 
-    own = measure(partial(communicator.all_reduce, array, pattern.op), False)
-    return Comparison(measure(partial(dist.all_reduce, tensor, gloo_op), True), own)
+    own = measure(bound_call(communicator, pattern, source, target), False)
+    return Comparison(measure(gloo_calls[pattern.collective], True), own)
 
 
 if __name__ == "__main__":

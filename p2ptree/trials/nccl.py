@@ -29,6 +29,7 @@ _TYPES = {
     "bfloat16": 9,
 }
 _OPS = {"sum": 0, "prod": 1, "max": 2, "min": 3, "avg": 4}
+_METHODS = {"all_reduce": "allReduce", "reduce_scatter": "reduceScatter", "all_gather": "allGather"}
 _NOT_READY = 600
 
 
@@ -51,13 +52,19 @@ class Nccl:
             self._communicators = self._nccl.NcclCommunicator.initAll(list(gpus))
 
     def measure(self, arrays: Sequence[Any], pattern: Pattern, repeats: Repeats) -> Comparison:
-        codes = _TYPES[pattern.dtype.name], _OPS[pattern.op]
+        inputs, outputs = buffers.operands(pattern, arrays, arrays)
+        length, type_code = len(arrays[0]) // pattern.parts, _TYPES[pattern.dtype.name]
+        details = [length, type_code] + [_OPS[pattern.op]] * (pattern.collective != "all_gather")
         calls = [
-            partial(communicator.allReduce, array.data.ptr, array.data.ptr, array.size, *codes, stream.ptr)
-            for communicator, array, stream in zip(self._communicators, arrays, self._streams, strict=True)
+            partial(
+                getattr(own, _METHODS[pattern.collective]), given.data.ptr, got.data.ptr, *details, stream.ptr
+            )
+            for own, given, got, stream in zip(
+                self._communicators, inputs, outputs, self._streams, strict=True
+            )
         ]
 
-        def all_reduce() -> None:
+        def call_all() -> None:
             self._nccl.groupStart()
             try:
                 for call in calls:
@@ -65,12 +72,10 @@ class Nccl:
             finally:
                 self._nccl.groupEnd()
 
-        def count_wrong() -> int:
-            return sum(pattern.wrong(result, may_scale_first=True) for result in buffers.fetched(arrays))
-
         with self._plain_errors():
             refill = partial(buffers.fill, arrays, pattern)
-            return Comparison(timed(all_reduce, self._wait, refill, count_wrong, repeats))
+            count_wrong = partial(buffers.count_wrong, outputs, pattern, may_scale_first=True)
+            return Comparison(timed(call_all, self._wait, refill, count_wrong, repeats))
 
     def close(self) -> None:
         if not all(stream.done for stream in self._streams):

@@ -19,7 +19,8 @@ class Repeats(NamedTuple):
 
 
 class Sweep(NamedTuple):
-    sizes: tuple[int, ...]  # bytes a device, ascending
+    collective: str
+    sizes: tuple[int, ...]  # bytes of the whole array, ascending
     types: tuple[str, ...]
     ops: tuple[str, ...]
     repeats: Repeats

@@ -22,6 +22,7 @@ def header(bench: Bench) -> str:
         f"validation: {sweep.repeats.checks}",
         "",
         f"Engine: {site.engine}. {site.remark}",
+        f"Collective: {sweep.collective}",
         f"Devices: {','.join(map(str, site.devices))}",
         *_cards(bench),
         *_plans(bench.ladder),
@@ -69,6 +70,7 @@ def footer(bench: Bench, rows: Sequence[Row]) -> str:
 def document(bench: Bench, rows: Sequence[Row]) -> dict[str, Any]:
     return {
         "engine": bench.site.engine,
+        "collective": bench.sweep.collective,
         "devices": list(bench.site.devices),
         "remark": bench.site.remark,
         "plans": [
@@ -124,7 +126,8 @@ def _routes(rung: Rung) -> dict[str, int]:
 
 def _bandwidths(bench: Bench, row: Row, timing: Timing) -> tuple[float, float]:
     count, algbw = len(bench.site.devices), row.nbytes / timing.time_s
-    return algbw, algbw * 2 * (count - 1) / count
+    trips = 2 if bench.sweep.collective == "all_reduce" else 1
+    return algbw, algbw * trips * (count - 1) / count
 
 
 def _ratio(row: Row) -> float:

@@ -13,6 +13,7 @@ from support import SHARED, needs_corpus
 
 from p2ptree import Reducer
 from p2ptree.cli import run
+from p2ptree.planning import COLLECTIVES
 
 QUICK = ("-n", 1, "-w", 0)
 ON_CPU = ("bench", "--engine", "cpu", *QUICK)
@@ -75,17 +76,32 @@ def test_without_checks_nothing_is_called_right(capsys):
     assert rows_of(table)[0][8::4] == ["N/A", "N/A"] and "OK" not in table
 
 
-@pytest.mark.parametrize("in_place", [False, True])
-def test_one_unwritten_value_on_the_last_device_fails_the_run(capsys, monkeypatch, in_place):
-    def all_but_one(reducer, arrays, op, out, real=Reducer.all_reduce):
-        last = (out or arrays)[-1]
-        before = last[-1]
-        real(reducer, arrays, op, out)
-        if in_place == (out is None):
-            last[-1] = before
+@pytest.mark.parametrize(("collective", "op"), [("reduce_scatter", "max"), ("all_gather", "none")])
+def test_sharded_sizes_and_bus_bandwidth_are_nccl_tests(capsys, collective, op):
+    flags = f"-g 3 -b 1K -e 2M -f 2048 -d bfloat16 -o max --collective {collective}".split()
+    result = as_json(capsys, *ON_CPU, *flags)
+    assert result["collective"] == collective and result["plans"][-1]["trees"] == 3
+    rows = [(row["bytes"], row["count"], row["op"], row["wrong"]) for row in result["rows"]]
+    assert rows == [(1020, 170, op, 0), (2_097_150, 349_525, op, 0)]
+    for row in result["rows"]:
+        assert row["busbw_bytes_per_s"] == pytest.approx(row["bytes"] / row["time_s"] * 2 / 3)
 
-    monkeypatch.setattr(Reducer, "all_reduce", all_but_one)
-    status, table, errors = command(capsys, *ON_CPU, "-g", 3, "-b", "1K", "-e", "1K")
+
+@pytest.mark.parametrize("collective", COLLECTIVES)
+@pytest.mark.parametrize("in_place", [False, True])
+def test_one_unwritten_value_on_the_last_device_fails_the_run(capsys, monkeypatch, collective, in_place):
+    real = getattr(Reducer, collective)
+
+    def all_but_one(reducer, arrays, *op, out):
+        before = out[-1][0]
+        real(reducer, arrays, *op, out=out)
+        if in_place == (out[-1].base is arrays[-1].base):
+            out[-1][0] = before
+
+    monkeypatch.setattr(Reducer, collective, all_but_one)
+    status, table, errors = command(
+        capsys, *ON_CPU, "-g", 3, "-b", "1K", "-e", "1K", "--collective", collective
+    )
     assert rows_of(table)[0][8::4] == (["0", "1"] if in_place else ["1", "0"])
     assert status == 1 and "1 FAILED" in table and "wrong" in errors
 
@@ -105,6 +121,7 @@ def test_one_unwritten_value_on_the_last_device_fails_the_run(capsys, monkeypatc
         ("-T 0", "positive"),
         ("--engine gpu", "auto, cpu, cuda"),
         ("--algorithm ring", "auto, pairing, forest"),
+        ("--collective scan", "all_reduce, reduce_scatter, all_gather"),
         ("--p2p-level FAR", "LOC"),
         ("--compare mpi", "nccl or gloo"),
         ("--compare nccl", "--engine cuda"),
@@ -125,10 +142,11 @@ def test_with_no_gpu_the_cpu_is_used_unless_cuda_is_asked_for(capsys, monkeypatc
     assert status == 2 and "pass --engine cpu" in errors
 
 
-def test_gloo_runs_beside_the_communicator(capsys):
-    flags = "-g 2 -b 64K -e 64K -d bfloat16 -o all --compare gloo -T 120"
+@pytest.mark.parametrize("collective", COLLECTIVES)
+def test_gloo_runs_beside_the_communicator(capsys, collective):
+    flags = f"-g 2 -b 64K -e 64K -d bfloat16 -o all --compare gloo -T 120 --collective {collective}"
     rows = as_json(capsys, "bench", *QUICK, *flags.split())["rows"]
-    assert len(rows) == 5
+    assert len(rows) == (1 if collective == "all_gather" else 5)
     for row in rows:
         rival = row["compare"]
         assert (rival["name"], rival["wrong"], row["wrong"]) == ("gloo", 0, 0)
@@ -156,6 +174,8 @@ def outcomes_on_gpus():
             "rtx4090x3 --engine cuda -e 8",
             "dgx1-v100 --engine cuda",
             "dgx1-v100 --engine cuda -g 3",
+            "-b 1K -e 1M -f 1024 -d half --collective reduce_scatter",
+            "-b 1K -e 1M -f 1024 -d half --collective all_gather",
             "-g 4",
             "-e 15G",
         )
@@ -181,6 +201,9 @@ def test_gpus_are_used_by_default(on_gpus):
     ]
     status, output, _ = on_gpus["-b 1K -e 1K -d bfloat16 -o all --devices 2,0 --json"]
     assert (status, json.loads(output)["devices"]) == (0, [2, 0])
+    for collective in ("reduce_scatter", "all_gather"):
+        status, table, _ = on_gpus[f"-b 1K -e 1M -f 1024 -d half --collective {collective}"]
+        assert status == 0 and [row[8::4] for row in rows_of(table)] == [["0", "0"]] * 2
 
 
 def test_a_source_runs_on_the_cards_only_where_it_fits(on_gpus):

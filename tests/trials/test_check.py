@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from functools import partial
 
 import pytest
 import virtual
@@ -9,6 +10,7 @@ from msgspec.structs import replace
 from report_samples import as_json, command
 
 from p2ptree import Reducer, machine
+from p2ptree.planning import COLLECTIVES
 from p2ptree.planning.planner import Planner, ladder
 from p2ptree.topology import synthetic
 from p2ptree.trials.cases import cases_for
@@ -25,6 +27,8 @@ def test_every_count_and_awkward_set_runs_with_p2p_as_found_and_off(capsys):
         assert all((devices, p2p, name) in cases for p2p in ("found", "off") for name in ("pairing", "auto"))
     for case in result["cases"]:
         assert case["bytes"][:2] == [0, 4] and max(case["bytes"]) > 2**19 and max(case["bytes"]) % 16
+        for sizes in (case["bytes_by_collective"][name] for name in ("reduce_scatter", "all_gather")):
+            assert sizes[:2] == [0, 4 * len(case["devices"])] and max(sizes) > 2**19
 
 
 def test_a_rack_has_every_count_under_both_patterns_in_fewer_cases():
@@ -47,31 +51,37 @@ def test_with_no_gpu_it_runs_on_the_cpu_and_says_so(capsys, monkeypatch):
     assert all(f"0-2/{p2p}/pairing ok" in progress for p2p in ("all", "pairs", "none"))
 
 
-def drop_an_input(real, reducer, arrays):
+def drop_an_input(call, arrays, out):
     arrays[-1][:] = 0
-    real(reducer, arrays)
+    call()
 
 
-def write_past_the_end(real, reducer, arrays):
-    real(reducer, arrays)
-    arrays[1].base[arrays[1].nbytes] ^= 1
+def write_past_the_end(call, arrays, out):
+    call()
+    out[1].base[-1] ^= 1
 
 
-def crash(real, reducer, arrays):
+def crash(call, arrays, out):
     raise IndexError("no neighbour")
 
 
+@pytest.mark.parametrize("collective", COLLECTIVES)
 @pytest.mark.parametrize(
     ("flaw", "words"),
-    [(drop_an_input, "sums are wrong"), (write_past_the_end, "memory past"), (crash, "IndexError: no neigh")],
+    [(drop_an_input, "are wrong"), (write_past_the_end, "wrote outside"), (crash, "IndexError: no neigh")],
 )
-def test_a_failure_comes_with_a_command_that_repeats_it_alone(capsys, monkeypatch, tmp_path, flaw, words):
-    def flawed_on_three(reducer, arrays, real=Reducer.all_reduce):
-        flaw(real, reducer, arrays) if len(arrays) == 3 else real(reducer, arrays)
+def test_a_failure_comes_with_a_command_that_repeats_it_alone(
+    capsys, monkeypatch, tmp_path, collective, flaw, words
+):
+    real = getattr(Reducer, collective)
+
+    def flawed_on_three(reducer, arrays, *op, out):
+        call = partial(real, reducer, arrays, *op, out=out)
+        flaw(call, arrays, out) if len(arrays) == 3 else call()
 
     source = tmp_path / "it's a box.json"
     source.write_text(json.dumps(machine("dgx1-v100").to_dict()))
-    monkeypatch.setattr(Reducer, "all_reduce", flawed_on_three)
+    monkeypatch.setattr(Reducer, collective, flawed_on_three)
     status, output, _ = command(capsys, "check", source, "--devices", "6,1,4,5", "-g", 3)
     repeat = shlex.split(output.split("To repeat it: p2ptree ")[1].splitlines()[0])
     assert status == 1 and "FAILED 6,1,4/found/pairing" in output and words in output
@@ -97,9 +107,9 @@ def test_a_plan_that_misstates_its_routes_fails_though_its_sums_are_right(capsys
 def test_a_plan_for_sizes_beyond_the_longest_message_is_run_too(capsys, monkeypatch):
     used = set()
 
-    def noting_the_plan(reducer, arrays, real=Reducer.all_reduce):
+    def noting_the_plan(reducer, arrays, op, out, real=Reducer.all_reduce):
         used.add(reducer.plan_for(arrays[0].nbytes))
-        real(reducer, arrays)
+        real(reducer, arrays, op, out)
 
     monkeypatch.setattr("p2ptree.trials.site._MANY_CPU_PIECES_BYTES", 4096)
     monkeypatch.setattr(Reducer, "all_reduce", noting_the_plan)

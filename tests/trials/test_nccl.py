@@ -43,27 +43,43 @@ class StandIn:
         self.group = []
 
     def ncclAllReduce(self, source, target, count, type_code, op_code, communicator, stream):
+        return self.add(source, target, count, count, type_code, OPS[op_code % 256], communicator, stream)
+
+    def ncclReduceScatter(self, source, target, count, type_code, op_code, communicator, stream):
+        return self.add(source, target, 2 * count, count, type_code, OPS[op_code % 256], communicator, stream)
+
+    def ncclAllGather(self, source, target, count, type_code, communicator, stream, _):
+        return self.add(source, target, count, 2 * count, type_code, None, communicator, stream)
+
+    def add(self, source, target, given, got, type_code, op, communicator, stream):
+        """Only calls in place are taken."""
         import cupy
 
-        if self.group is None or source != target or (self.flaw == "refuses" and self.group):
-            return INVALID_USAGE
         dtype = np.dtype(TYPES[type_code % 256])
-        memory = cupy.cuda.UnownedMemory(source, count * dtype.itemsize, None, communicator - 1)
-        array = cupy.ndarray(count, dtype, cupy.cuda.MemoryPointer(memory, 0))
-        self.group.append((array, OPS[op_code % 256], stream))
+        if self.group is None or (self.flaw == "refuses" and self.group):
+            return INVALID_USAGE
+        if target - source != len(self.group) * (given - got) * dtype.itemsize:
+            return INVALID_USAGE
+
+        def array_at(address, count):
+            memory = cupy.cuda.UnownedMemory(address, count * dtype.itemsize, None, communicator - 1)
+            return cupy.ndarray(count, dtype, cupy.cuda.MemoryPointer(memory, 0))
+
+        self.group.append((array_at(source, given), array_at(target, got), op, stream))
         return 0
 
     def ncclGroupEnd(self, *_):
         from cupy.cuda import runtime
 
-        (arrays, ops, streams), self.group = zip(*self.group, strict=True), None
+        (inputs, outputs, ops, streams), self.group = zip(*self.group, strict=True), None
         if self.flaw in ("hangs", "fails later", "is interrupted"):
             runtime.launchHostFunc(streams[0], lambda _: self.aborted.wait(20), 0)
             return
-        total = exact_result([array.get() for array in arrays[self.flaw == "drops an input" :]], ops[0])
-        for array in arrays:
+        given = [array.get() for array in inputs[self.flaw == "drops an input" :]]
+        total = exact_result(given, ops[0]) if ops[0] else np.concatenate(given)
+        for rank, array in enumerate(outputs):
             with array.device as device:
-                array.set(total)
+                array.set(total if len(array) == len(total) else np.split(total, 2)[rank])
                 device.synchronize()
 
     def ncclCommDestroy(self, *_):
@@ -99,6 +115,7 @@ def results(tmp_path_factory):
         ["g++", "-xc", "-shared", "-fPIC", "-Wl,-soname,libnccl.so.2", source, "-o", library], check=True
     )
     cases = dict.fromkeys(["drops an input", "refuses", "fails later", "is interrupted"], "--devices 2,0")
+    cases |= {name: f"--devices 2,0 -d all --collective {name}" for name in ("reduce_scatter", "all_gather")}
     cases |= {"hangs": "--devices 2,0 -T 2", "none": "--devices 2,0 -d all -o all", "a broken edge": "-g 2"}
     return virtual.call("rtx3090x3-one-bridge", outcomes, str(library), cases, options="--corrupt 0,1")
 
@@ -113,6 +130,12 @@ def test_every_type_and_op_reaches_nccl_under_its_own_number(results):
     assert [row[8::4] for row in rows_of(table)] == [["0", "0", "0"]] * 40
     for row in rows_of(table):
         assert float(row[15]) == pytest.approx(float(row[14]) / float(row[13]), rel=0.01, abs=0.01)
+
+
+@pytest.mark.parametrize("collective", ["reduce_scatter", "all_gather"])
+def test_nccl_runs_the_sharded_collectives_in_place(results, collective):
+    status, table, *_ = results[collective]
+    assert status == 0 and [row[8::4] for row in rows_of(table)] == [["0", "0", "0"]] * 8
 
 
 def test_nccls_sums_are_checked_too(results):

@@ -8,8 +8,14 @@ import numpy as np
 import pytest
 from support import REPO
 
-from p2ptree import InputError, machine
-from p2ptree.testing import assert_all_reduces, assert_trains_like_one_device, topologies
+from p2ptree import InputError, Reducer, machine
+from p2ptree.testing import (
+    assert_all_gathers,
+    assert_all_reduces,
+    assert_reduce_scatters,
+    assert_trains_like_one_device,
+    topologies,
+)
 
 (FIVE,) = topologies([5], "none")
 BATCH = np.random.default_rng(0).normal(size=(23, 4))
@@ -50,6 +56,39 @@ def test_it_loads_neither_cupy_nor_torch_and_works_without_pytest():
         "p2ptree.testing.assert_all_reduces(p2ptree.all_reduce, three)",
     )
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("topology", topologies([1, 3, 7]), ids=str)
+def test_a_reducer_passes_the_sharded_assertions(topology):
+    with Reducer(topology) as reducer:
+        assert_reduce_scatters(reducer.reduce_scatter, topology)
+        assert_reduce_scatters(
+            lambda arrays, out: reducer.reduce_scatter(arrays, "avg", out=out), topology, "avg"
+        )
+        assert_all_gathers(reducer.all_gather, topology)
+
+
+@pytest.mark.parametrize(
+    ("check", "flawed", "words"),
+    [
+        (
+            assert_reduce_scatters,
+            lambda arrays, out: np.split(sum(arrays[:4]), 5),
+            "device 4's input is missing",
+        ),
+        (assert_reduce_scatters, lambda arrays, out: np.split(sum(arrays), 5)[::-1], "misplaced"),
+        (assert_reduce_scatters, lambda arrays, out: [sum(arrays)] * 5, r"shape \(5,\), not \(1,\)"),
+        (
+            assert_all_gathers,
+            lambda arrays, out: [np.concatenate([*arrays[:3], *arrays[:2]])] * 5,
+            "device 3's part",
+        ),
+        (assert_all_gathers, lambda arrays, out: None, "device 0's part is missing"),
+    ],
+)
+def test_a_flawed_sharded_collective_is_told_its_culprit(check, flawed, words):
+    with pytest.raises(AssertionError, match=words):
+        check(flawed, FIVE)
 
 
 def weighted(weights, scale=1):

@@ -1,14 +1,18 @@
-"""A rank under torchrun, on `cuda` or `cpu`: DDP must train as one process does with the whole batch."""
+"""A rank under torchrun, on `cuda` or `cpu`: DDP and FSDP must train as one process does."""
 
 import copy
 import json
 import os
 import sys
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 import p2ptree.torch
@@ -25,7 +29,8 @@ def trained(model: nn.Module, batch: torch.Tensor) -> torch.Tensor:
         optimiser.zero_grad()
         (model(batch[:, 1:]) - batch[:, :1]).square().mean().backward()
         optimiser.step()
-    return nn.utils.parameters_to_vector(model.parameters()).detach()
+    whole = (part.full_tensor() if isinstance(part, DTensor) else part for part in model.parameters())
+    return nn.utils.parameters_to_vector(whole).detach()
 
 
 def main(device_type: str) -> None:
@@ -34,16 +39,20 @@ def main(device_type: str) -> None:
     if device_type == "cuda":
         device = torch.device("cuda", rank % torch.cuda.device_count())
         torch.cuda.set_device(device)
-    # DDP's first check is an all_gather, which goes to NCCL, and that refuses two ranks on one GPU.
-    init_sync = device_type == "cpu" or size <= torch.cuda.device_count()
     torch.manual_seed(0)
     layers = nn.Linear(63, 512), nn.Tanh(), nn.Linear(512, 512), nn.Tanh(), nn.Linear(512, 1)
     model = nn.Sequential(*layers).to(device, torch.float64)
     batch = torch.randn(size * _ROWS_A_RANK, 64).to(device, torch.float64)
     expected = trained(copy.deepcopy(model), batch)
 
-    for path in ("backend", "hook"):
-        parallel = DistributedDataParallel(copy.deepcopy(model), bucket_cap_mb=1, init_sync=init_sync)
+    for path in ("backend", "hook", "fsdp"):
+        parallel: Any = copy.deepcopy(model)
+        if path == "fsdp":
+            mesh = DeviceMesh.from_group(dist.distributed_c10d._get_default_group(), device_type)
+            for module in (parallel[2], parallel):
+                fully_shard(module, mesh=mesh)
+        else:
+            parallel = DistributedDataParallel(parallel, bucket_cap_mb=1)
         if path == "hook":
             parallel.register_comm_hook(
                 p2ptree.torch.HookState(dist.group.WORLD), p2ptree.torch.allreduce_hook
@@ -56,7 +65,8 @@ def main(device_type: str) -> None:
         os.write(1, f"{json.dumps(result)}\n".encode())  # in one piece, since the ranks share the file
         if not (same and error < _TOLERANCE):
             raise SystemExit(f"rank {rank}'s parameters are wrong with the {path}")
-    if device_type == "cuda" and not replays_exactly(device, with_nccl=init_sync):
+    # NCCL refuses two ranks on one GPU.
+    if device_type == "cuda" and not replays_exactly(device, with_nccl=size <= torch.cuda.device_count()):
         raise SystemExit(f"rank {rank}'s replayed calls are wrong")
     dist.destroy_process_group()
 

@@ -32,12 +32,12 @@ extern "C" __global__ void fill(unsigned* array, unsigned count, unsigned call, 
   EACH(i, count) array[i] = input(call, device, i);
 }
 
-// The array should hold the sum of the inputs of the devices from `first` to `last`.
+// The array should hold the sum of the inputs of devices `first` to `last`, from element `start` on.
 extern "C" __global__ void check(const unsigned* array, unsigned count, unsigned call, unsigned first,
-                                 unsigned last, unsigned* wrong) {
+                                 unsigned last, unsigned start, unsigned* wrong) {
   EACH(i, count) {
     unsigned sum = 0;
-    for (unsigned device = first; device <= last; ++device) sum += input(call, device, i);
+    for (unsigned device = first; device <= last; ++device) sum += input(call, device, start + i);
     if (array[i] != sum) atomicAdd(wrong, 1u);
   }
 }
@@ -47,6 +47,7 @@ extern "C" __global__ void churn(unsigned* memory, unsigned count) {
 }
 """
 )
+_COLLECTIVES = ("all_reduce", "reduce_scatter", "all_gather", "reduce", "broadcast")
 _CALLS_A_BATCH = 16
 _CHURNED_MESSAGES = 16  # the busy kernel's memory, in messages of the largest size
 _THREADS = 256
@@ -77,21 +78,32 @@ class Stress:
     def _call(self) -> None:
         rig, chance, last = self._rig, self._random, len(self._rig.gpus) - 1
         self.calls += 1
-        arrays = rig.arrays(4 * int((self._largest // 4) ** chance.random()), np.int32)
-        collective = chance.choice(("all_reduce", "all_reduce", "reduce", "broadcast"))
-        root = chance.randint(0, last)
+        collective, root = chance.choice(_COLLECTIVES), chance.randint(0, last)
+        parts = last + 1 if collective in ("reduce_scatter", "all_gather") else 1
+        length = int((self._largest // 4 // parts) ** chance.random())
+        arrays = rig.arrays(4 * length * parts, np.int32)
         for gpu, stream in self._side.items():
             if chance.random() < 0.7:
                 self._launch("churn", gpu, stream, self._churned[gpu])
         for device, (gpu, array) in enumerate(zip(rig.gpus, arrays, strict=True)):
             self._launch("fill", gpu, rig.streams[device], array, self.calls, device)
-        rooted = {} if collective == "all_reduce" else {"root": root}
-        getattr(self._reducer, collective)(arrays, streams=rig.streams, **rooted)
-        for device, (gpu, array) in enumerate(zip(rig.gpus, arrays, strict=True)):
-            summed = (root, root) if collective == "broadcast" else (0, last)
-            if collective == "reduce" and device != root:
-                summed = (device, device)
-            self._launch("check", gpu, rig.streams[device], array, self.calls, *summed, self._wrong[gpu])
+        own = [array[device * length :][:length] for device, array in enumerate(arrays)]
+        arguments = {
+            "all_reduce": {"arrays": arrays},
+            "reduce_scatter": {"arrays": arrays, "out": own},
+            "all_gather": {"arrays": own, "out": arrays},
+        }.get(collective, {"arrays": arrays, "root": root})
+        getattr(self._reducer, collective)(**arguments, streams=rig.streams)
+        for (device, array), part in product(enumerate(arrays), range(parts)):
+            summed = {
+                "broadcast": (root, root),
+                "reduce": (0, last) if device == root else (device, device),
+                "reduce_scatter": (0, last) if device == part else (device, device),
+                "all_gather": (part, part),
+            }.get(collective, (0, last))
+            gpu, start = rig.gpus[device], part * length
+            checked = array[start : start + length], self.calls, *summed, start, self._wrong[gpu]
+            self._launch("check", gpu, rig.streams[device], *checked)
 
     def wrong_values(self, seconds: float) -> int:
         deadline = time.monotonic() + seconds

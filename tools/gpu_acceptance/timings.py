@@ -16,6 +16,7 @@ from cupy.cuda import runtime
 import p2ptree
 from gpu_acceptance.rig import GPUS, ROUTES, Rig
 from p2ptree.cli.options import parse_size
+from p2ptree.planning import COLLECTIVES
 from p2ptree.runtime.engines.cuda.opening import Sizing, sizing
 from p2ptree.trials import buffers
 from p2ptree.trials.exact import Pattern
@@ -64,18 +65,22 @@ class Stopwatch:
         return round(1000 * float(statistics.median(times_ms[1:])) / self._calls, 2)
 
 
-def allreduces(rig: Rig, reducer: p2ptree.Reducer, sizes: Sequence[int]) -> Iterator[dict[str, Any]]:
-    pattern, stopwatch = Pattern(len(rig.gpus), np.dtype(np.float32), "sum"), Stopwatch(rig, sizes[-1])
-    for nbytes in sizes:
+def rows_of(
+    rig: Rig, reducer: p2ptree.Reducer, sizes: Sequence[int], collective: str = "all_reduce"
+) -> Iterator[dict[str, Any]]:
+    pattern = Pattern(len(rig.gpus), np.dtype(np.float32), "sum", collective)
+    stopwatch, grain = Stopwatch(rig, sizes[-1]), pattern.parts * pattern.dtype.itemsize
+    for nbytes in (size // grain * grain for size in sizes):
         arrays = rig.arrays(nbytes, pattern.dtype)
-        call = partial(reducer.all_reduce, arrays, streams=rig.streams)
+        inputs, outputs = buffers.operands(pattern, arrays, arrays)
+        call = partial(buffers.bound_call(reducer, pattern, inputs, outputs), streams=rig.streams)
         buffers.fill(arrays, pattern)
         call()
         reducer.synchronize()
-        wrong = sum(map(pattern.wrong, buffers.fetched(arrays)))
+        wrong = buffers.count_wrong(outputs, pattern)
         times = {"queued_us": stopwatch.queued(call), "replayed_us": stopwatch.replayed(call)}
         reducer.synchronize()
-        yield {"bytes": nbytes, "plan": reducer.plan_for(nbytes).algorithm, **times, "wrong": wrong}
+        yield {"bytes": nbytes, **times, "wrong": wrong}
 
 
 def copies(nbytes: int) -> dict[str, float]:
@@ -111,7 +116,9 @@ def by_size(largest: int) -> Iterator[dict[str, Any]]:
     for devices, route in product(counts if GPUS == 1 else [GPUS], ROUTES):
         rig = Rig(devices, route, largest)
         with rig.reducer() as reducer:
-            yield {"devices": devices, "route": route, "rows": list(allreduces(rig, reducer, sizes))}
+            for collective in COLLECTIVES:
+                rows = list(rows_of(rig, reducer, sizes, collective))
+                yield {"devices": devices, "route": route, "collective": collective, "rows": rows}
 
 
 def by_setting(largest: int) -> Iterator[dict[str, Any]]:
@@ -121,7 +128,7 @@ def by_setting(largest: int) -> Iterator[dict[str, Any]]:
         vars(sizing).update(asdict(Sizing(**change)))
         rig = Rig(max(GPUS, 2), route, largest)
         with rig.reducer() as reducer:
-            rows = list(allreduces(rig, reducer, sizes))
+            rows = list(rows_of(rig, reducer, sizes))
             # A card may have no room for what the sizing asks, so what was launched is recorded too.
             tuning = reducer._engines.engine_for(tuple(rig.gpus)).fabric.layout.tuning  # type: ignore[attr-defined]
         yield {"route": route, "change": change, "tuning": asdict(tuning), "rows": rows}
