@@ -1,4 +1,4 @@
-"""One rank of tools/benchmarks/cpu.py. It sleeps on its socket until it is told what to time."""
+"""One rank of a CPU benchmark. It sleeps on its socket until it is told what to time."""
 
 import os
 import sys
@@ -12,6 +12,7 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
+import other_collectives
 
 Contestant = Callable[
     [int], tuple[Any, Callable[[], object]]
@@ -35,7 +36,7 @@ def mpi_contestants() -> tuple[int, int, dict[str, Contestant]]:
         array = np.empty(count, np.float32)
         return array, partial(world.Allreduce, MPI.IN_PLACE, array)
 
-    return world.rank, world.size, {"mpi": contestant}
+    return world.rank, world.size, {"mpi": contestant, **other_collectives.of_mpi(world)}
 
 
 def communicator_contestants(address: str, rank: int, size: int) -> dict[str, Contestant]:
@@ -84,6 +85,7 @@ def communicator_contestants(address: str, rank: int, size: int) -> dict[str, Co
         "private": using(partial(np.empty, dtype=np.float32)),
         "empty": using(comm.empty),
         "growth": growth,
+        **other_collectives.of_communicator(comm),
     }
 
 
@@ -134,6 +136,7 @@ def torch_contestants(address: str, rank: int, size: int) -> dict[str, Contestan
 
     fake = dist.new_group(backend="fake")
     return {
+        **other_collectives.of_torch({**groups, "fake": fake}),
         "fake": lambda count: (None, partial(dist.all_reduce, torch.zeros(count), group=fake)),
         **{backend: partial(all_reduce, backend) for backend in groups},
         **{f"step-{backend}": partial(training, backend) for backend in (None, *groups)},
