@@ -19,14 +19,24 @@ struct Combination {
   char* const* targets;
   u32 target_count;
   Ending ending;
-  u32 streamed = 0;  // the first targets, which are slots, to be written past the caches
 };
+
+// A copy, which need not be aligned.
+struct Transfer {
+  const char* source;
+  char* target;
+  bool streams;          // writes the target past the caches
+  char* also = nullptr;  // a second target, which is never streamed
+};
+
+// A result of this size would not stay in a core's share of the cache, and streaming saves reading it first.
+inline bool streams_result(const Call& call, u32 size) { return whole_bytes(call, size) >= 4 << 20; }
 
 using Loop = void (*)(const Combination&, size_t bytes);
 
 // loops.cpp, compiled once for each instruction set.
-namespace portable { Loop loop_for(u32 type, u32 op); }
-namespace avx2 { Loop loop_for(u32 type, u32 op); }
+namespace portable { Loop loop_for(u32 type, u32 op); void transfer(Transfer job, size_t bytes); }
+namespace avx2 { Loop loop_for(u32 type, u32 op); void transfer(Transfer job, size_t bytes); }
 
 // A thread may have been told to flush subnormals (torch.set_flush_denormal), and its peers not.
 #ifdef __x86_64__
@@ -45,5 +55,8 @@ struct ExactFloats {};
 
 // One source is copied bit for bit.
 void combine(const Call& call, const Combination& combination, size_t bytes);
+
+// A target that is the source is left alone.
+void transfer(Transfer job, size_t bytes);
 
 }  // namespace p2ptree

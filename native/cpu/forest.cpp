@@ -22,10 +22,10 @@ u32 outputs_at(const Call& call, const Arrays& arrays, u32 owner, u64 offset, ch
 
 void copy(const Call& call, const Arrays& arrays, u32 owner, u64 begin, u64 end) {
   for (u64 offset = begin; offset < end; offset += kCopyBytes) {
-    const char* source = arrays.inputs[owner] + offset;
     char* targets[kMaxDevices];
     const u32 target_count = outputs_at(call, arrays, owner, offset, targets);
-    combine(call, {&source, nullptr, 1, targets, target_count, {}}, std::min(kCopyBytes, end - offset));
+    for (u32 t = 0; t < target_count; ++t)
+      transfer({arrays.inputs[owner] + offset, targets[t], streams_result(call, arrays.size)}, std::min(kCopyBytes, end - offset));
   }
 }
 

@@ -123,15 +123,6 @@ P2PTREE_INLINE Vector<T> divide(Vector<T> sum, u32 divisor) {
   return sum;
 }
 
-// A slot is aligned, and ends on a whole block.
-P2PTREE_INLINE void stream(char* slot, Words stored) {
-#ifdef __AVX2__
-  _mm256_stream_si256(reinterpret_cast<__m256i*>(slot), (__m256i)stored);
-#else
-  __builtin_memcpy(slot, &stored, sizeof stored);
-#endif
-}
-
 // Combines one block in registers: every source is read once and every target written once.
 // `bytes` is a constant where the block is whole.
 template <class Format, Op kOp>
@@ -183,8 +174,7 @@ P2PTREE_INLINE void combine_block(const Combination& job, size_t offset, size_t 
 #pragma GCC unroll 4
     for (size_t u = 0; u < kUnroll; ++u) {
       const Words stored = result[u];
-      if (t < job.streamed) stream(target + u * kVectorBytes, stored);
-      else if (span(u)) __builtin_memcpy(target + u * kVectorBytes, &stored, span(u));
+      if (span(u)) __builtin_memcpy(target + u * kVectorBytes, &stored, span(u));
     }
   }
 }
@@ -195,16 +185,41 @@ void loop(const Combination& combination, size_t bytes) {
   size_t offset = 0;
   for (; offset + kBlockBytes <= bytes; offset += kBlockBytes) combine_block<Format, kOp>(job, offset, kBlockBytes);
   if (offset < bytes) combine_block<Format, kOp>(job, offset, bytes - offset);
-#ifdef __AVX2__
-  if (job.streamed) _mm_sfence();  // a release alone does not order streamed stores
-#endif
 }
 
 template <class Format>
 constexpr Loop kLoops[] = {loop<Format, kSum>, loop<Format, kAvg>, loop<Format, kProd>, loop<Format, kMin>,
                            loop<Format, kMax>};
 
+P2PTREE_INLINE void transfer_plainly(const Transfer& job, size_t begin, size_t end) {
+  if (begin == end) return;
+  __builtin_memcpy(job.target + begin, job.source + begin, end - begin);
+  if (job.also) __builtin_memcpy(job.also + begin, job.source + begin, end - begin);
+}
+
 }  // namespace
+
+// memcpy cannot stream a chunk, which is small, nor fill two targets in one pass.
+void transfer(Transfer job, size_t bytes) {
+  size_t offset = 0;
+#ifdef __AVX2__
+  constexpr size_t kLineBytes = 2 * kVectorBytes;
+  if (bytes >= kLineBytes) transfer_plainly(job, 0, offset = -Address(job.target) % kLineBytes);
+  for (; offset + kLineBytes <= bytes; offset += kLineBytes) {
+    __builtin_prefetch(job.source + offset + kPrefetchBytes);
+    const auto* source = reinterpret_cast<const __m256i_u*>(job.source + offset);
+    const __m256i low = _mm256_loadu_si256(source), high = _mm256_loadu_si256(source + 1);
+    auto* target = reinterpret_cast<__m256i*>(job.target + offset);
+    if (job.streams) _mm256_stream_si256(target, low), _mm256_stream_si256(target + 1, high);
+    else _mm256_store_si256(target, low), _mm256_store_si256(target + 1, high);
+    if (!job.also) continue;
+    auto* also = reinterpret_cast<__m256i_u*>(job.also + offset);
+    _mm256_storeu_si256(also, low), _mm256_storeu_si256(also + 1, high);
+  }
+  if (job.streams) _mm_sfence();  // a release alone does not order streamed stores
+#endif
+  transfer_plainly(job, offset, bytes);
+}
 
 Loop loop_for(u32 type, u32 op) {
   static constexpr const Loop* kByType[] = {

@@ -7,10 +7,20 @@
 
 namespace p2ptree {
 
+namespace {
+
+bool passes_rings_on(const Call& call) { return !only_root_gives(call) && !only_root_gets(call); }
+
+// The first chunk is filled before the ranks have agreed, when no output may be written.
+bool keeps_while_filling(const Call& call, u64 chunk) { return chunk && output_has_parts(call); }
+
+}  // namespace
+
 // Where the input has parts, a slot holds a chunk of each.
 char* Relay::slot(const Call& call, u32 rank, u32 owner, u64 chunk) const {
-  const u64 index = input_has_parts(call) ? chunk % kSlots * size_ + owner : chunk % kSlots;
-  return at<char>(boxes_ + rank * kBoxBytes + 2 * kGrainBytes + (call.number & 1) * kRingBytes + index * chunk_bytes_);
+  const u64 box = (rank + call.number / 2 + (passes_rings_on(call) ? chunk / kSlots : 0)) % size_;
+  const u64 index = input_has_parts(call) ? chunk % kSlots * size_ + (owner + size_ - rank) % size_ : chunk % kSlots;
+  return at<char>(boxes_ + box * kBoxBytes + 2 * kGrainBytes + (call.number & 1) * kRingBytes + index * chunk_bytes_);
 }
 
 // If a rank sends to any, it sends to the root or to its neighbour.
@@ -24,8 +34,12 @@ void Relay::fill(const Call& call, u64 chunk) {
     if (input_has_parts(call) && owner == rank_) continue;
     const char* source = at<char>(call.input + input_offset(call, owner) + begin);
     char* target = slot(call, rank_, owner, chunk);
-    const auto copy = [&](bool streams) { combine(call, {&source, nullptr, 1, &target, 1, {}, streams}, bytes); };
-    chunk ? stores_.step(bytes, copy) : copy(false);
+    if (keeps_while_filling(call, chunk))
+      transfer({source, at<char>(call.output + output_offset(call, rank_) + begin), streams_result(call, size_), target}, bytes);
+    else if (chunk && !passes_rings_on(call))
+      stores_.step(bytes, [&](bool streams) { transfer({source, target, streams}, bytes); });
+    else
+      transfer({source, target, false}, bytes);
   }
 }
 
@@ -35,8 +49,9 @@ void Relay::prime(const Call& call) {
 }
 
 bool Relay::try_fill(const Call& call, u64 chunk) {
+  const u32 last_writer = (rank_ + passes_rings_on(call)) % size_;
   for (u32 rank = 0; rank < size_ && chunk >= kSlots; ++rank)
-    if (sends(call, rank_, rank) && !has(rank, kTaken, chunk - kSlots)) return false;
+    if (sends(call, last_writer, rank) && !has(rank, kTaken, chunk - kSlots)) return false;
   fill(call, chunk);
   return true;
 }
@@ -52,7 +67,8 @@ bool Relay::try_take(const Call& call, const Forest& forest, u64 chunk) const {
     arrays.inputs[rank] = slot(call, rank, rank_, chunk) - input_offset(call, rank_) - begin;
     arrays.outputs[rank] = nullptr;
   }
-  arrays.inputs[rank_] = at<char>(call.input), arrays.outputs[rank_] = at<char>(call.output);
+  arrays.inputs[rank_] = keeps_while_filling(call, chunk) ? nullptr : at<char>(call.input);
+  arrays.outputs[rank_] = at<char>(call.output);
   forest.run(call, arrays, begin, end);
   return true;
 }

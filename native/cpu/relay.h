@@ -3,6 +3,9 @@
 //
 // Calls use two rings in turn. A rank begins call k + 2 only after it has seen every post for k + 1, and by
 // then all have finished reading k. So a call starts with an empty ring, and its post publishes the first chunk.
+//
+// A cache line is cheaper to write for whoever read it last. So a ring passes to the previous rank between
+// calls and, where all ranks both give and get, after each lap.
 #pragma once
 
 #include "forest.h"

@@ -1,4 +1,4 @@
-// Chooses how a rank writes to rings, by trying both ways.
+// Chooses how a rank writes to a ring that it never reads, by trying both ways.
 //
 // Between cores that share a cache, ordinary stores are much the quicker. Between chiplets or sockets,
 // stores that stream past the caches are. Ranks move and nothing says which case holds, so each period

@@ -39,7 +39,7 @@ def of_communicator(comm: Any) -> dict[str, Callable[[int], Timed]]:
     binds: dict[str, Bind] = {
         "reduce_scatter": lambda source, target: partial(comm.reduce_scatter, source, out=target),
         "all_gather": lambda source, target: partial(comm.all_gather, source, out=target),
-        "reduce": lambda source, _: partial(comm.reduce, source, 0),
+        "reduce": lambda source, _: partial(comm.reduce, source, root=0),
         "broadcast": lambda source, _: partial(comm.broadcast, source, 0),
     }
     return {name: partial(checked, name, bind, comm.rank, comm.size) for name, bind in binds.items()}

@@ -51,6 +51,12 @@ class Board:
             if not 0 < status.abort_from <= first_lost:
                 status.abort_from = first_lost
 
+    def departure_before(self, number: int) -> Failure | None:
+        """That of a rank which went without finishing the call."""
+        departures = sorted(self._membership.departures().items())
+        gone = [why for r, why in departures if r != self._membership.rank and self.last_finished(r) < number]
+        return likeliest_cause(gone) if gone else None
+
     def mismatch(self, number: int) -> Failure:
         ranks = range(len(self.statuses))
         wait_until(lambda: all(self._posted(rank, number) for rank in ranks), _POST_DELAY_S)
@@ -69,9 +75,8 @@ class Board:
         """Why the rank's next call could not finish."""
         number, numbers = self.last_finished(rank) + 1, self._membership.numbers
         behind = [r for r in range(len(self.statuses)) if r != rank and self.last_finished(r) < number]
-        departures = self._membership.departures()
-        if gone := [departures[r] for r in behind if r in departures]:
-            return likeliest_cause(gone)
+        if departure := self.departure_before(number):
+            return departure
         absent = [r for r in behind if not has_arrived(ctypes.addressof(self.statuses[r]), number)]
         if absent := absent or sorted({status.absent - 1 for status in self.statuses if status.absent}):
             late = self._not_waiting(absent, timeout_s) or absent

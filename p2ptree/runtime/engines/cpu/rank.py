@@ -47,7 +47,10 @@ class SharedMemoryEngine(HostEngine):
     def raise_for(self, outcome: int) -> NoReturn:
         membership = self.membership
         if outcome == MISMATCH:
-            raise membership.in_step(self.board.mismatch(self.board.last_finished(self.rank)).error())
+            number = self.board.last_finished(self.rank)
+            if departure := self.board.departure_before(number):
+                raise membership.fail(departure)
+            raise membership.in_step(self.board.mismatch(number).error())
         raise membership.fail(self.blame(membership.timeout_s))
 
     def agree(self, words: str, wait: bool = True) -> None:
