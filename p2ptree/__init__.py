@@ -1,4 +1,4 @@
-"""Reads a multi-GPU machine's wiring, plans its best reduction trees and runs the allreduce."""
+"""Reads a multi-GPU machine's wiring, plans its best reduction trees and runs the collectives."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING

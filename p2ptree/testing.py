@@ -23,8 +23,8 @@ __all__ = [
     "assert_all_reduces",
     "assert_reduce_scatters",
     "assert_trains_like_one_device",
+    "topologies",
 ]
-__all__ += ["topologies"]
 
 _LENGTHS = (1, 7, 1000, 100_003)
 
@@ -193,6 +193,8 @@ def _one_each(results: Any, topology: Topology, function: str) -> list[Array]:
 
 
 def _miscounted(devices: Sequence[int], weights: Sequence[float]) -> str:
+    if np.isnan(weights).all():
+        return "an element is left unwritten, or is NaN,"
     faults: dict[str, list[int]] = {}
     for device, weight in zip(devices, np.round(weights, 3).tolist(), strict=True):
         if weight != 1:

@@ -44,7 +44,9 @@ void Relay::fill(const Call& call, u64 chunk) {
 }
 
 void Relay::prime(const Call& call) {
-  chunk_bytes_ = chunking_.bytes_for(call.bytes, kSlots, kRingBytes / kSlots / (input_has_parts(call) ? size_ : 1));
+  // In one direction nobody comes back to a chunk while it is in cache, and larger ones need fewer turns.
+  const Chunking chunking = {chunking_.least_bytes, chunking_.most_bytes * (passes_rings_on(call) ? 1 : 4)};
+  chunk_bytes_ = chunking.bytes_for(call.bytes, kSlots, kRingBytes / kSlots / (input_has_parts(call) ? size_ : 1));
   if (is_sender(call, rank_)) fill(call, 0);
 }
 

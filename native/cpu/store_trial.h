@@ -32,9 +32,9 @@ class StoreTrial {
   }
 
  private:
-  static constexpr u64 kTrialBytes = 1 << 20, kPeriodBytes = 36 * kTrialBytes;
-  static constexpr u64 kSettlingBytes = 384 << 10;  // the rings still hold chunks written the other way
-  static constexpr u64 kLongestStepNs = 60'000;     // a longer one was preempted
+  static constexpr u64 kTrialBytes = 2 << 20, kPeriodBytes = 36 * kTrialBytes;
+  static constexpr u64 kSettlingBytes = 1 << 20;  // the rings still hold chunks written the other way
+  static constexpr u64 kLongestStepNs = 250'000;  // a longer one was preempted
   // The writer does not see its readers wait for memory, so streaming must win clearly. Measured on an
   // EPYC, its steps take under 40% of the time between chiplets, and seldom under 60% within one.
   static constexpr u64 kStreamingPercent = 60;

@@ -9,7 +9,7 @@ from p2ptree._native import Call
 from p2ptree.errors import Error, InputError
 from p2ptree.runtime import settings
 from p2ptree.runtime.calls import arguments, averaging
-from p2ptree.runtime.calls.building import BUILDER, checked_for_rank
+from p2ptree.runtime.calls.building import BUILDER, check_fit, checked_for_rank
 from p2ptree.runtime.calls.views import View
 from p2ptree.runtime.engines.cpu.rank import SharedMemoryEngine
 from p2ptree.runtime.engines.interface import HostEngine, RankEngine
@@ -77,7 +77,8 @@ class Endpoint(Turns):
             self.membership.lookouts.append(self._gpu.check)
             self.membership.watch(self._gpu.board.abort_lost_calls)  # a kernel waits while the caller goes on
         if machines.local_rank == 0:
-            self._log.info("plan for %d ranks: %s", self.cpu.size, ladders_named(self._main.ladders))
+            plans = ladders_named(self._main.ladders)
+            self._log.info("%s, plan for %d ranks: %s", self.stats.title, self.cpu.size, plans)
         if machines.others:
             self._main = MachinesEngine(machines, self._leaders, self.cpu, self._gpu, self.device)
             self._host = self._main
@@ -113,6 +114,11 @@ class Endpoint(Turns):
             for type_ in dict.fromkeys(view.type for view in views):
                 alike = [view for view in views if view.type == type_]
                 averaging.reduce_together([alike], arguments.op_code(op), self.run)
+
+    def check_fit(self, *arguments: Any) -> None:
+        """Arrays that do not fit count as a call, so that the other ranks hear of them."""
+        with self, self.checking():
+            check_fit(*arguments)
 
     def agree(self, words: str, wait: bool = True) -> None:
         """Raises MismatchError unless all ranks give the same words; without `wait`, a GPU does later."""

@@ -4,15 +4,16 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
+from torch.utils._pytree import tree_map
 
-from p2ptree.runtime import ALL_GATHER, Endpoint
+from p2ptree.runtime import ALL_GATHER, REDUCE_SCATTER, Endpoint
 from p2ptree.torch.tensors import Tensors, is_dense, writing_to
 
 Factor = float | torch.Tensor | None  # of PREMUL_SUM
 
 
-class Sharded(NamedTuple):
-    """The tensors of one reduce-scatter or all-gather. The whole may be a list, of a tensor for each rank."""
+class Pair(NamedTuple):
+    """The tensors of one call. The whole may be a list, of a tensor for each rank, or be the part itself."""
 
     whole: torch.Tensor | Tensors
     part: torch.Tensor
@@ -28,31 +29,55 @@ class Sharded(NamedTuple):
                 return False
         return all(is_dense(tensor) and tensor.device == device for tensor in (self.part, *self.wholes))
 
+    def as_real(self) -> "Pair":
+        """For a sum. torch does this itself in an allreduce."""
+        if not all(tensor.is_complex() for tensor in (self.part, *self.wholes)):
+            return self
+        pair: Pair = tree_map(torch.view_as_real, self)
+        return pair
 
-def run_sharded(
-    endpoint: Endpoint, collective: int, calls: Sequence[Sharded], op: str, factor: Factor, words: str | None
+
+def run_pairs(
+    endpoint: Endpoint,
+    collective: int,
+    pairs: Sequence[Pair],
+    op: str,
+    factor: Factor,
+    words: str | None,
+    root: int = 0,
 ) -> None:
-    """The ranks first agree on any `words`, so that a mismatch in a later call leaves all unwritten."""
+    """Checks come first, and the ranks agree on any `words`, so that a later fault leaves all unwritten."""
+    for pair in pairs:
+        if words or isinstance(pair.whole, list):
+            _check_fit(endpoint, collective, pair)
     if words and not (endpoint.uses_gpus and torch.cuda.is_current_stream_capturing()):
         endpoint.agree(words, wait=False)
-    for whole, part in calls:
+    for whole, part in pairs:
         copies: list[tuple[torch.Tensor, torch.Tensor]] = []
         if isinstance(whole, list):
             # A GPU tells of a failed call only later, and by then the copies back must have changed nothing.
             whole, copies = _joined(whole, with_values=collective != ALL_GATHER or part.is_cuda)
         source, out = (part, whole) if collective == ALL_GATHER else (whole, part)
         if factor is not None:
-            source = premultiplied(source, factor)
+            source = source.detach() * (factor.detach().reshape(()) if torch.is_tensor(factor) else factor)
         elif _overlap_elsewhere(whole, part, endpoint.rank):
             source = source.detach().clone()  # Gloo allows it
-        endpoint.collective(collective, source, op, 0, out, None)
+        endpoint.collective(collective, source, op, root, out, None)
         for tensor, piece in copies if collective == ALL_GATHER else ():
             with writing_to([tensor]):
                 tensor.copy_(piece)
 
 
-def premultiplied(tensor: torch.Tensor, factor: float | torch.Tensor) -> torch.Tensor:
-    return tensor.detach() * (factor.detach().reshape(()) if isinstance(factor, torch.Tensor) else factor)
+def _check_fit(endpoint: Endpoint, collective: int, pair: Pair) -> None:
+    """The endpoint's checks are slow, so it gets only the tensors that may fail them."""
+    part, is_list = pair.part, isinstance(pair.whole, list)
+    parts = endpoint.size if collective in (ALL_GATHER, REDUCE_SCATTER) and not is_list else 1
+    for index, tensor in enumerate(pair.wholes):
+        fits = (tensor.numel(), tensor.dtype) == (parts * part.numel(), part.dtype)
+        if not (fits and tensor.is_contiguous() and part.is_contiguous()):
+            side = "input" if collective == REDUCE_SCATTER else "output"
+            name = f"tensor {index} of the {side} list" if is_list else f"the {side}"
+            endpoint.check_fit(collective, tensor, name, part, parts)
 
 
 def _joined(

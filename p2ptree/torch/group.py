@@ -13,7 +13,7 @@ import torch.distributed as dist
 from p2ptree.runtime import ALL_GATHER, ALL_REDUCE, BROADCAST, COLLECTIVES, REDUCE, REDUCE_SCATTER, Stats
 from p2ptree.torch import fallback
 from p2ptree.torch.compiler import never_compiled
-from p2ptree.torch.forms import Sharded, premultiplied, run_sharded
+from p2ptree.torch.forms import Pair, run_pairs
 from p2ptree.torch.functional import route_all_gather_out
 from p2ptree.torch.handing_on import InnerGroups, options
 from p2ptree.torch.queues import Queues
@@ -57,7 +57,8 @@ class P2ptreeGroup(_ProcessGroup):  # type: ignore[misc]
 
     def _set_group_desc(self, description: str) -> None:
         super()._set_group_desc(description)
-        self.queues.stats.title = f"group {self.group_name} ({description})"
+        if description != "undefined":
+            self.queues.stats.title = f"group {self.group_name} ({description})"
 
     def getBackendName(self) -> str:
         return self._backend_name
@@ -106,16 +107,13 @@ class P2ptreeGroup(_ProcessGroup):  # type: ignore[misc]
     ) -> dist.Work:
         """PREMUL_SUM is a sum of scaled copies. The rest are handed on."""
         factor = factor_of(opts.reduceOp, tensors)
-        if factor is None or len(tensors) != 1:
+        is_one_call = len(tensors) == 1 or method == "allreduce_coalesced"
+        if factor is None or not is_one_call or len({tensor.device for tensor in tensors}) != 1:
             return self._kept(self._inner.agree_and_call(method, collective, [tensors], opts, **root))
-        tensor = tensors[0]
-        queue = self.queues[tensor.get_device()]
-
-        def task() -> None:
-            scaled = premultiplied(tensor, factor)
-            queue.endpoint.collective(collective, scaled, "sum", root.get("root", 0), tensor, None)
-
-        return self._kept(queue.submit(task, [tensor], opts))
+        queue, pairs = self.queues[tensors[0].get_device()], _paired(tensors, tensors)
+        words = described("all_reduce_coalesced", tensors, op="premul_sum") if pairs[1:] else None
+        task = partial(run_pairs, queue.endpoint, collective, pairs, "sum", factor, words, **root)
+        return self._kept(queue.submit(task, list(tensors), opts))
 
     def broadcast(
         self, tensors: Any, opts: Any = None, timeout: object = None, root: int | None = None
@@ -131,11 +129,11 @@ class P2ptreeGroup(_ProcessGroup):  # type: ignore[misc]
         )
 
     def all_gather_single(self, output: torch.Tensor, input: torch.Tensor, opts: Any = None) -> dist.Work:
-        return self._sharded(ALL_GATHER, [Sharded(output, input)], opts, "_allgather_base", output, input)
+        return self._sharded(ALL_GATHER, [Pair(output, input)], opts, "_allgather_base", output, input)
 
     def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> dist.Work:
-        calls = _paired(outputs, inputs)
-        return self._sharded(ALL_GATHER, calls, opts, "allgather_into_tensor_coalesced", outputs, inputs)
+        pairs = _paired(outputs, inputs)
+        return self._sharded(ALL_GATHER, pairs, opts, "allgather_into_tensor_coalesced", outputs, inputs)
 
     def allgather(
         self,
@@ -148,30 +146,30 @@ class P2ptreeGroup(_ProcessGroup):  # type: ignore[misc]
         if isinstance(part := _given(input_tensors, input_tensor), torch.Tensor):
             output_tensors, input_tensors = [output_tensors], [part]
             opts = options(_c10d.AllgatherOptions, timeout=_given(opts, timeout))
-        calls = _paired([list(each) for each in output_tensors], input_tensors)
-        return self._sharded(ALL_GATHER, calls, opts, "allgather", output_tensors, input_tensors)
+        pairs = _paired([list(each) for each in output_tensors], input_tensors)
+        return self._sharded(ALL_GATHER, pairs, opts, "allgather", output_tensors, input_tensors)
 
     def allgather_coalesced(
         self, output_lists: list[Tensors], input_list: Tensors, opts: Any = None
     ) -> dist.Work:
         """`output_lists` has a list for each rank."""
         is_square = {len(outputs) for outputs in output_lists} == {len(input_list)}
-        calls = (
+        pairs = (
             _paired([list(each) for each in zip(*output_lists, strict=True)], input_list) if is_square else []
         )
-        return self._sharded(ALL_GATHER, calls, opts, "allgather_coalesced", output_lists, input_list)
+        return self._sharded(ALL_GATHER, pairs, opts, "allgather_coalesced", output_lists, input_list)
 
     def reduce_scatter_single(
         self, outputTensor: torch.Tensor, inputTensor: torch.Tensor, opts: Any = None
     ) -> dist.Work:
-        calls = [Sharded(inputTensor, outputTensor)]
-        return self._sharded(REDUCE_SCATTER, calls, opts, "_reduce_scatter_base", outputTensor, inputTensor)
+        pairs = [Pair(inputTensor, outputTensor)]
+        return self._sharded(REDUCE_SCATTER, pairs, opts, "_reduce_scatter_base", outputTensor, inputTensor)
 
     def reduce_scatter_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
     ) -> dist.Work:
-        calls = _paired(inputs, outputs)
-        return self._sharded(REDUCE_SCATTER, calls, opts, "reduce_scatter_tensor_coalesced", outputs, inputs)
+        pairs = _paired(inputs, outputs)
+        return self._sharded(REDUCE_SCATTER, pairs, opts, "reduce_scatter_tensor_coalesced", outputs, inputs)
 
     def reduce_scatter(
         self,
@@ -186,8 +184,8 @@ class P2ptreeGroup(_ProcessGroup):  # type: ignore[misc]
         if isinstance(part := _given(output_tensors, output), torch.Tensor):
             output_tensors, input_tensors = [part], [_given(input_tensors, input)]
             opts = options(_c10d.ReduceScatterOptions, reduceOp=_given(opts, op), timeout=timeout)
-        calls = _paired([list(each) for each in input_tensors], output_tensors)
-        return self._sharded(REDUCE_SCATTER, calls, opts, "reduce_scatter", output_tensors, input_tensors)
+        pairs = _paired([list(each) for each in input_tensors], output_tensors)
+        return self._sharded(REDUCE_SCATTER, pairs, opts, "reduce_scatter", output_tensors, input_tensors)
 
     _allgather_base, allgather_into_tensor_coalesced = all_gather_single, all_gather_single_coalesced
     _reduce_scatter_base, reduce_scatter_tensor_coalesced = (
@@ -196,22 +194,25 @@ class P2ptreeGroup(_ProcessGroup):  # type: ignore[misc]
     )
 
     def _sharded(
-        self, collective: int, calls: list[Sharded], opts: Any, method: str, *arguments: Any
+        self, collective: int, pairs: list[Pair], opts: Any, method: str, *arguments: Any
     ) -> dist.Work:
-        """`method` and `arguments` are what Gloo or NCCL gets, if we cannot make the `calls`."""
-        parts, wholes = [call.part for call in calls], [tensor for call in calls for tensor in call.wholes]
+        """`method` and `arguments` are what Gloo or NCCL gets, if we cannot carry the `pairs`."""
+        parts, wholes = [pair.part for pair in pairs], [tensor for pair in pairs for tensor in pair.wholes]
+        is_possible = bool(pairs) and all(pair.can_be_carried(self.size(), parts[0].device) for pair in pairs)
         if collective == ALL_GATHER:
             opts, op, factor, results = opts or _c10d.AllgatherOptions(), "sum", None, wholes
         else:
             opts, results = opts or _c10d.ReduceScatterOptions(), parts
             factor = factor_of(opts.reduceOp, parts)
             op = OPS.get(opts.reduceOp.op, "") if factor is None else "sum"
-        is_ours = op and calls and (collective == ALL_GATHER or all(map(can_reduce, parts)))
-        if not (is_ours and all(call.can_be_carried(self.size(), parts[0].device) for call in calls)):
+            if is_possible and op in ("sum", "avg") and any(part.is_complex() for part in parts):
+                pairs = [pair.as_real() for pair in pairs]
+            is_possible = is_possible and bool(op) and all(can_reduce(pair.part) for pair in pairs)
+        if not is_possible:
             return self._kept(self._inner.agree_and_call(method, collective, arguments, opts))
         queue = self.queues[parts[0].get_device()]
-        words = described(f"{COLLECTIVES[collective]}_coalesced", wholes) if calls[1:] else None
-        task = partial(run_sharded, queue.endpoint, collective, calls, op, factor, words)
+        words = described(f"{COLLECTIVES[collective]}_coalesced", wholes) if pairs[1:] else None
+        task = partial(run_pairs, queue.endpoint, collective, pairs, op, factor, words)
         return self._kept(queue.submit(task, results, opts, parts + wholes))
 
     def barrier(self, opts: Any = None, timeout: timedelta | None = None) -> dist.Work:
@@ -266,9 +267,9 @@ class P2ptreeGroup(_ProcessGroup):  # type: ignore[misc]
                 inner.abort()
 
 
-def _paired(wholes: Sequence[Any], parts: Tensors) -> list[Sharded]:
+def _paired(wholes: Sequence[Any], parts: Tensors) -> list[Pair]:
     """None at all where the lists differ in length."""
-    return list(map(Sharded, wholes, parts)) if len(wholes) == len(parts) else []
+    return list(map(Pair, wholes, parts)) if len(wholes) == len(parts) else []
 
 
 def _listed(tensors: Any) -> Tensors:

@@ -98,6 +98,10 @@ def scatters(rank, size):
     for factor in (0.25, torch.tensor([0.25])):
         dist.reduce_scatter_single(out := fresh(), whole, dist._make_nccl_premul_sum(factor))
         yield "PREMUL_SUM", 4 * out
+    dist.reduce_scatter_single(out := fresh().to(torch.complex64), 1j * whole)
+    yield "complex", out.imag
+    dist.reduce_scatter(out := fresh().to(torch.complex64), list(1j * rows()), ReduceOp.AVG)
+    yield "complex list", size * out.imag
     assert torch.equal(whole, whole_of(rank, size))
 
 
@@ -110,6 +114,8 @@ def test_every_form_is_ours_and_right(machines):
             assert torch.equal(found, 6 * whole_of(0, size).chunk(size)[rank]), form
         dist.all_reduce(everyone := part_of(0), dist._make_nccl_premul_sum(rank + 1.0))
         dist.reduce(root_only := part_of(0), 1, dist._make_nccl_premul_sum(2.0))
+        dist.all_reduce_coalesced(both := [part_of(0), part_of(0)[:4]], dist._make_nccl_premul_sum(2.0))
+        assert torch.equal(torch.cat(both), 6 * torch.cat([part_of(0), part_of(0)[:4]]))
         assert torch.equal(everyone, 6 * part_of(0))
         assert torch.equal(root_only, (6 if rank == 1 else 1) * part_of(0))
         assert calls_made_by_gloo() == 0 and p2ptree.torch.stats()["handed_on"] == {}
@@ -190,6 +196,13 @@ def test_a_mismatch_or_a_wrong_size_writes_nothing_and_the_group_goes_on(machine
             dist.all_reduce(outs[0]) if odd else dist.all_gather(apart, torch.ones(2))
         with pytest.raises(p2ptree.MismatchError, match="reduce_scatter"):
             dist.reduce_scatter(apart[0], [torch.ones(2), torch.ones(2), torch.ones(2 + odd)])
+        with pytest.raises(p2ptree.Error, match=r"shapes are \(6,\) and \(3,\)"):
+            parts = [apart[0], torch.zeros(2 + odd)]
+            dist.group.WORLD.reduce_scatter_single_coalesced(parts, [torch.ones(6)] * 2).wait()
+        with pytest.raises(p2ptree.Error, match=r"tensor 0 of the output list .* \(2,\) and \(3,\)"):
+            dist.all_gather(apart, torch.ones(2 + odd))
+        with pytest.raises(p2ptree.Error, match="tensor 2 of the output list has elements that share memory"):
+            dist.all_gather([*apart[:2], torch.zeros(1).expand(2) if odd else apart[2]], torch.ones(2))
         assert not any(tensor.any() for tensor in outs + apart)
         dist.all_gather(apart, torch.ones(2))
         assert torch.stack(apart).all()

@@ -48,7 +48,7 @@ def test_every_step_passes_on_one_gpu_or_says_why_it_did_not_run(tmp_path, monke
     names = ["machine", "doctor", "bench", "timings", "check", "stress", "tests", "memcheck", "sweep"]
     assert {name: step["status"] for name, step in steps.items()} == dict.fromkeys(names, "passed")
     assert "Out of bounds values : 0 OK" in steps["bench"]["output"]
-    assert "1 passed" in steps["tests"]["output"]
+    assert "2 passed" in steps["tests"]["output"]
     assert "--error-exitcode=1" in steps["memcheck"]["output"]
     copies, *timings = steps["timings"]["results"]
     assert {"within_gpu_us", "to_host_us", "from_host_us", "both_ways_us"} < copies["copies"].keys()

@@ -71,6 +71,7 @@ def test_a_reducer_passes_the_sharded_assertions(topology):
 @pytest.mark.parametrize(
     ("check", "flawed", "words"),
     [
+        (assert_reduce_scatters, lambda arrays, out: None, "an element is left unwritten"),
         (
             assert_reduce_scatters,
             lambda arrays, out: np.split(sum(arrays[:4]), 5),

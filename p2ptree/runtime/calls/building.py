@@ -122,6 +122,15 @@ def checked_for_devices(
     return CheckedCall(collective, op, root, operands)
 
 
+def check_fit(collective: int, whole: Any, whole_name: str, part: Any, parts: int) -> None:
+    """The checks of sizes and types, for arrays that a face will copy, or pass to a later call."""
+    is_input = input_has_parts(collective)
+    larger = view_of(whole, whole_name, not combines(collective))
+    smaller = view_of(part, "the output" if is_input else "the input", not combines(collective))
+    arguments.check_alike(larger, smaller, parts)
+    arguments.check_writable(smaller if is_input else larger)
+
+
 def _operands(
     collective: int, rank: int, size: int, root: int, source: View, out: Any, out_name: str, stream: Any
 ) -> Operands:

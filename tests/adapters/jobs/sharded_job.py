@@ -32,9 +32,11 @@ def new_model():
 
 
 def mesh_of(groups):
+    """DTensor's caches take meshes for one unless their names differ, whatever their groups."""
+    names = tuple(group.group_name for group in groups)
     if len(groups) == 1:
-        return DeviceMesh.from_group(groups[0], "cpu")
-    return DeviceMesh.from_group(groups, "cpu", [[0, 1], [2, 3]], mesh_dim_names=("replicas", "shards"))
+        return DeviceMesh.from_group(groups[0], "cpu", mesh_dim_names=names)
+    return DeviceMesh.from_group(groups, "cpu", [[0, 1], [2, 3]], mesh_dim_names=names)
 
 
 def fsdp2(model, groups, divide_by=None, **options):
@@ -59,7 +61,7 @@ def tensor_parallel(model, groups):
         "2.up": ColwiseParallel(input_layouts=Shard(0)),
         "2.down": RowwiseParallel(output_layouts=Replicate()),
     }
-    return parallelize_module(model, mesh_of(groups), styles)
+    return parallelize_module(model, mesh_of(groups), styles, src_data_rank=None)
 
 
 def losses(shard, groups):
@@ -102,8 +104,8 @@ for name, (shard, tolerance) in ({"HSDP": WAYS["FSDP2"]} if SIZE == 4 else WAYS)
     expected, found = losses(shard, gloo), losses(shard, ours)
     distance = (found - expected).abs().max().item()
     share = 1 / (1 + bytes_of(ours, "handed_on") / bytes_of(ours, "carried"))
-    assert found[-1] < 0.8 * found[0] and distance <= tolerance, (name, found, expected)
-    assert bytes_of(ours, "carried", ["reduce_scatter"]) and bytes_of(ours, "carried", ["all_gather"]), name
+    assert found[-1] < found[0] - 0.1 and distance <= tolerance, (name, found, expected)
+    assert all(bytes_of(ours, "carried", [kind]) for kind in ("reduce_scatter", "all_gather")), name
     if RANK == 0:
         print(f"{name}: losses {distance:.1e} from Gloo's, {share:.3%} of the bytes carried", flush=True)
     assert share >= 0.999, (name, [p2ptree.torch.stats(group) for group in ours])
