@@ -77,6 +77,26 @@ def test_a_communicator_is_exact_wherever_the_arrays_lie(size):
     run_ranks(work, size)
 
 
+@pytest.mark.parametrize("size", [2, 3])
+def test_results_large_enough_to_bypass_the_cache_are_whole_at_any_alignment(size):
+    count = (4 << 20) // size + 37
+    expected = np.random.default_rng(0).integers(1, 256, size * count, np.uint8)
+
+    def work(name, rank, size):
+        with p2ptree.Communicator(name, rank, size) as comm:
+            for empty, shift in itertools.product((np.empty, comm.empty), (1, 13, 32)):
+                padded = empty(size * count + 64, np.uint8)
+                whole = padded[shift + rank :][: size * count]
+                padded[:] = 0
+                comm.all_gather(np.split(expected, size)[rank], out=whole)
+                assert np.array_equal(whole, expected) and np.count_nonzero(padded) == whole.size
+                whole *= rank == 1
+                comm.broadcast(whole, root=1)
+                assert np.array_equal(whole, expected) and np.count_nonzero(padded) == whole.size
+
+    run_ranks(work, size)
+
+
 def test_every_op_on_every_type_has_a_reducers_bits():
     def work(name, rank, size):
         with p2ptree.Communicator(name, rank, size) as comm, p2ptree.Reducer() as reducer:
