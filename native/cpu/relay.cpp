@@ -11,9 +11,6 @@ namespace {
 
 bool passes_rings_on(const Call& call) { return !only_root_gives(call) && !only_root_gets(call); }
 
-// The first chunk is filled before the ranks have agreed, when no output may be written.
-bool keeps_while_filling(const Call& call, u64 chunk) { return chunk && output_has_parts(call); }
-
 }  // namespace
 
 // Where the input has parts, a slot holds a chunk of each.
@@ -26,6 +23,11 @@ char* Relay::slot(const Call& call, u32 rank, u32 owner, u64 chunk) const {
 // If a rank sends to any, it sends to the root or to its neighbour.
 bool Relay::is_sender(const Call& call, u32 rank) const {
   return sends(call, rank, call.root) || sends(call, rank, (rank + 1) % size_);
+}
+
+// The first chunk is filled before the ranks have agreed, when no output may be written. A lone rank fills none.
+bool Relay::keeps_while_filling(const Call& call, u64 chunk) const {
+  return chunk && output_has_parts(call) && is_sender(call, rank_);
 }
 
 void Relay::fill(const Call& call, u64 chunk) {

@@ -34,6 +34,7 @@ class Relay final : public Way {
   char* slot(const Call& call, u32 rank, u32 owner, u64 chunk) const;
 
   bool is_sender(const Call& call, u32 rank) const;
+  bool keeps_while_filling(const Call& call, u64 chunk) const;
   void fill(const Call& call, u64 chunk);
   bool try_fill(const Call& call, u64 chunk);
   bool try_take(const Call& call, const Forest& forest, u64 chunk) const;

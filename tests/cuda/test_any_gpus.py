@@ -77,6 +77,16 @@ def test_parts_are_exact_for_every_count_of_devices(devices):
             assert all(np.array_equal(whole.get(), expected) for whole in wholes), count
 
 
+@pytest.mark.parametrize("collective", ["all_reduce", "reduce", "broadcast", "reduce_scatter", "all_gather"])
+def test_a_lone_device_copies_all_of_its_array_to_out(collective):
+    with p2ptree.Reducer(timeout=60) as reducer:
+        for count in (1, 40_001, 1_100_003):
+            values = np.arange(count, dtype=np.float32)
+            array, out = upload([values, np.full_like(values, np.nan)], [0, 0])
+            getattr(reducer, collective)([array], out=[out])
+            assert_all_equal([array, out], values)
+
+
 @pytest.mark.parametrize("algorithm", ["auto", "pairing", "forest"])
 def test_odd_parts_have_the_cpus_bits_and_only_out_is_written(algorithm):
     machine = p2ptree.probe() if GPUS >= 5 else synthetic(5, "none")

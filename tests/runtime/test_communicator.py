@@ -69,6 +69,16 @@ def test_out_gets_the_result_and_the_array_is_left_alone():
     run_ranks(work, 3)
 
 
+@pytest.mark.parametrize("collective", ["all_reduce", "reduce", "reduce_scatter", "all_gather"])
+def test_a_lone_rank_copies_all_of_its_array_to_out(collective):
+    with p2ptree.Communicator(job_name(), 0, 1) as comm:
+        for count, empty in itertools.product((1, 40_001, 1_100_003), (np.empty, comm.empty)):
+            array, out = empty(count, np.float32), empty(count, np.float32)
+            array[:], out[:] = np.arange(count), np.nan
+            getattr(comm, collective)(array, out=out)
+            np.testing.assert_array_equal(out, np.arange(count))
+
+
 def test_masked_elements_are_refused_every_time():
     with p2ptree.Communicator(job_name(), 0, 1) as comm:
         for _ in range(2):

@@ -40,7 +40,8 @@ def test_a_reducer_is_exact_in_and_out_of_place(size):
             inputs = exact_inputs(size, size * count)
             wholes, total = np.array(inputs), exact_result(inputs).reshape(size, count)
             parts = [
-                w.reshape(size, count)[i] if in_place else w[:count].copy() for i, w in enumerate(wholes)
+                whole.reshape(size, count)[index] if in_place else np.full(count, np.nan, whole.dtype)
+                for index, whole in enumerate(wholes)
             ]
             reducer.reduce_scatter(list(wholes), out=parts)
             np.testing.assert_array_equal(parts, total)
@@ -49,6 +50,8 @@ def test_a_reducer_is_exact_in_and_out_of_place(size):
                     total[index] if in_place else whole.reshape(size, -1)[index]
                 )
             np.testing.assert_array_equal(wholes, inputs, "only out is written")
+            if not in_place:
+                wholes[:] = np.nan  # a lone device's input is the result already
             reducer.all_gather(parts, out=list(wholes))
             np.testing.assert_array_equal(wholes, [total.ravel()] * size)
 
@@ -65,12 +68,14 @@ def test_a_communicator_is_exact_wherever_the_arrays_lie(size):
                 apart = [comm.empty(count, BFLOAT16), np.empty(count, BFLOAT16)]
                 for whole in (private, shared, strided, [shared, private, strided][rank % 3]):
                     for part in (whole[own], *apart):
+                        part[:] = np.nan
                         whole[:] = expected = inputs[rank].copy()
                         comm.reduce_scatter(whole, out=part)
                         assert_same_bits(part.copy(), total[own])
                         if np.shares_memory(part, whole):
                             expected[own] = total[own]
                         assert_same_bits(whole.copy(), expected, "only out is written")
+                        whole[:], part[:] = np.nan, total[own]
                         comm.all_gather(part, out=whole)
                         assert_same_bits(whole.copy(), total)
 
