@@ -17,7 +17,7 @@ from p2ptree.torch.forms import Pair, run_pairs
 from p2ptree.torch.functional import route_all_gather_out
 from p2ptree.torch.handing_on import InnerGroups, options
 from p2ptree.torch.queues import Queues
-from p2ptree.torch.tensors import OPS, Tensors, can_reduce, described, factor_of, is_dense
+from p2ptree.torch.tensors import Tensors, can_reduce, described, factor_of, is_dense, name_of
 from p2ptree.torch.work import Several
 
 _c10d: Any = torch._C._distributed_c10d
@@ -74,7 +74,7 @@ class P2ptreeGroup(_ProcessGroup):  # type: ignore[misc]
         if type(opts) is not _c10d.AllreduceOptions:
             tensors = _listed(tensors)
             opts = options(_c10d.AllreduceOptions, reduceOp=_given(opts, op), timeout=timeout)
-        name = OPS.get(opts.reduceOp.op)
+        name = name_of(opts.reduceOp)
         if name and len(tensors) == 1 and can_reduce(tensors[0]):
             queue = self.queues[tensors[0].get_device()]
             return self._kept(queue.collective(ALL_REDUCE, tensors, name, 0, opts))
@@ -82,7 +82,7 @@ class P2ptreeGroup(_ProcessGroup):  # type: ignore[misc]
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> dist.Work:
         opts = opts or _c10d.AllreduceCoalescedOptions()
-        name = OPS.get(opts.reduceOp.op)
+        name = name_of(opts.reduceOp)
         if name and all(map(can_reduce, tensors)) and len({tensor.device for tensor in tensors}) == 1:
             queue = self.queues[tensors[0].get_device()]
             words = described("all_reduce_coalesced", tensors, op=name)
@@ -96,7 +96,7 @@ class P2ptreeGroup(_ProcessGroup):  # type: ignore[misc]
         if type(opts) is not _c10d.ReduceOptions:
             tensors = _listed(tensors)
             opts = options(_c10d.ReduceOptions, rootRank=_given(opts, root), reduceOp=op, timeout=timeout)
-        name = OPS.get(opts.reduceOp.op)
+        name = name_of(opts.reduceOp)
         if name and len(tensors) == 1 and can_reduce(tensors[0]):
             queue = self.queues[tensors[0].get_device()]
             return self._kept(queue.collective(REDUCE, tensors, name, opts.rootRank, opts))
@@ -204,7 +204,7 @@ class P2ptreeGroup(_ProcessGroup):  # type: ignore[misc]
         else:
             opts, results = opts or _c10d.ReduceScatterOptions(), parts
             factor = factor_of(opts.reduceOp, parts)
-            op = OPS.get(opts.reduceOp.op, "") if factor is None else "sum"
+            op = name_of(opts.reduceOp) if factor is None else "sum"
             if is_possible and op in ("sum", "avg") and any(part.is_complex() for part in parts):
                 pairs = [pair.as_real() for pair in pairs]
             is_possible = is_possible and bool(op) and all(can_reduce(pair.part) for pair in pairs)

@@ -11,12 +11,12 @@ from p2ptree.runtime import TYPE_NAMES
 Tensors = list[torch.Tensor]
 
 _REDUCTIONS: Any = dist.ReduceOp
-OPS = {
-    _REDUCTIONS.SUM: "sum",
-    _REDUCTIONS.AVG: "avg",
-    _REDUCTIONS.PRODUCT: "prod",
-    _REDUCTIONS.MIN: "min",
-    _REDUCTIONS.MAX: "max",
+_OP_NAMES = {
+    hash(_REDUCTIONS.SUM): "sum",
+    hash(_REDUCTIONS.AVG): "avg",
+    hash(_REDUCTIONS.PRODUCT): "prod",
+    hash(_REDUCTIONS.MIN): "min",
+    hash(_REDUCTIONS.MAX): "max",
 }
 _TYPES = {getattr(torch, name) for name in TYPE_NAMES}
 _PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
@@ -34,6 +34,11 @@ def is_dense(tensor: torch.Tensor) -> bool:
 
 def can_reduce(tensor: torch.Tensor) -> bool:
     return tensor.dtype in _TYPES and is_dense(tensor)
+
+
+def name_of(op: Any) -> str:
+    """Empty for an op that we lack. A ReduceOp hashes to its kind's code, which is far quicker than `.op`."""
+    return _OP_NAMES.get(hash(op), "")
 
 
 def factor_of(op: Any, tensors: Tensors) -> float | torch.Tensor | None:
